@@ -1,1 +1,6 @@
 //! The agent and the commands of `nodeport`.
+
+pub mod cli;
+pub mod commands;
+pub mod output;
+pub mod ports;

@@ -1,0 +1,152 @@
+//! Tracked flows. Each has two entries, one for each direction, and either can rebuild the other.
+
+use crate::{Address, Protocol, Tick, Ticks, Timeouts, Tuple};
+
+/// How long an entry is trusted before a packet takes the slow path again.
+pub const RECHECK_PERIOD: Ticks = Ticks::from_secs(2);
+
+/// Indexes of `flow_tables`. The previous table is there only while the table is being resized.
+pub const CURRENT_TABLE: u32 = 0;
+pub const PREVIOUS_TABLE: u32 = 1;
+
+stored! {
+    #[repr(u8)]
+    pub enum Route {
+        /// Both ends are translated at ingress, and the packet is redirected.
+        Direct,
+        /// The destination is translated at ingress, and restored in replies at egress.
+        Stack,
+        /// As `Direct`, for a client that is the node itself.
+        Loopback,
+        /// The source is translated at egress, and restored in replies at ingress.
+        Masquerade,
+        /// Finishes, at egress, a packet of a direct flow that had to cross the stack.
+        Detour,
+    }
+
+    #[repr(u8)]
+    pub enum Direction {
+        Request,
+        Reply,
+    }
+
+    /// What this direction has done so far.
+    #[repr(u8)]
+    pub enum State {
+        Opening,
+        /// The backend has answered, but the client has not yet shown that it heard.
+        Answered,
+        Established,
+        Finished,
+        Reset,
+    }
+
+    /// How a translated packet leaves the program.
+    #[repr(u8)]
+    pub enum Transmit {
+        /// It goes on its way, up the stack or out of the device.
+        Continue,
+        /// Redirected with the cached MAC addresses, by XDP or TC.
+        Xdp,
+        /// The same, to a device that only TC can reach.
+        Ethernet,
+        /// Redirected to a device that has no link header.
+        Bare,
+        /// Redirected through the kernel's neighbour code.
+        Neighbour,
+        /// Handed to a socket of this host through `lo`.
+        Host,
+        /// It cannot be redirected, so the stack must route, split or reject it.
+        Detour,
+    }
+
+    #[repr(C)]
+    pub struct Hop {
+        pub ifindex: u32,
+        /// Destination and source MAC, as they start the frame.
+        pub link_addresses: [u32; 3],
+        /// The longest packet known to fit.
+        pub mtu: u16,
+        pub transmit: Transmit,
+        pub reserved: u8,
+    }
+
+    /// One direction of a flow, stored under the tuple that its packets arrive with.
+    #[repr(C)]
+    pub struct Flow {
+        /// The translated tuple. Reversed, it is the key of the other direction, `side` included.
+        pub to: Tuple,
+        pub hop: Hop,
+        /// The network generation that `hop` and `arrival` were checked in; zero if they were not.
+        pub generation: u32,
+        /// The last visit to the slow path, which is also the last packet to within a recheck period.
+        pub checked: Tick,
+        /// The device that this direction's packets come in by.
+        pub arrival: u32,
+        /// The last TCP acknowledgement or SCTP tag. While `Answered`, the sequence to acknowledge.
+        pub acknowledged: u32,
+        /// The Service revision that last vouched for the backend.
+        pub revision: u32,
+        pub slot: u32,
+        pub created: Tick,
+        pub route: Route,
+        pub direction: Direction,
+        pub state: State,
+        pub closed: bool,
+        /// A stack flow whose source is also translated, by a `Masquerade` flow.
+        pub masquerade: bool,
+        /// The client is this node or one of its pods.
+        pub internal: bool,
+        pub reserved: [u8; 2],
+    }
+
+    /// Somebody else's flow, stored under its reply tuple so that ours keep clear of it.
+    #[repr(C)]
+    pub struct ForeignFlow {
+        pub seen: Tick,
+        pub lifetime: Ticks,
+    }
+
+    #[repr(C)]
+    pub struct DatagramKey {
+        pub source: Address,
+        pub destination: Address,
+        pub id: u32,
+        pub protocol: u32,
+    }
+
+    /// What a first fragment tells the later ones.
+    #[repr(C)]
+    pub struct Datagram {
+        pub ports: u32,
+        pub seen: Tick,
+        pub detoured: bool,
+        pub reserved: [u8; 3],
+    }
+}
+
+impl Flow {
+    /// Whether this direction is past the handshake.
+    pub const fn is_confirmed(&self) -> bool {
+        matches!(self.state, State::Established | State::Finished)
+    }
+
+    /// The idle time that this direction's state allows. A flow gets the shorter of its two.
+    pub const fn timeout(&self, timeouts: &Timeouts) -> Ticks {
+        let allowed = match (self.to.protocol, self.state) {
+            _ if self.closed => timeouts.closed,
+            (Protocol::UDP, State::Established) => timeouts.udp_established,
+            (Protocol::UDP, _) => timeouts.udp_unconfirmed,
+            (_, State::Established) => timeouts.established,
+            (_, State::Finished) => timeouts.half_closed,
+            _ => timeouts.opening,
+        };
+        Ticks(allowed.0 + RECHECK_PERIOD.0)
+    }
+
+    pub const fn is_expired(&self, twin: &Self, timeouts: &Timeouts, now: Tick) -> bool {
+        let (own, other) = (self.timeout(timeouts), twin.timeout(timeouts));
+        let allowed = if own.0 < other.0 { own } else { other };
+        !now.is_within(allowed, self.checked) && !now.is_within(allowed, twin.checked)
+    }
+}

@@ -1,0 +1,38 @@
+//! A bitmap that lets other people's traffic leave the programs without a hash lookup.
+//!
+//! It has a bit for each node port, and one for each backend by hash. A clear bit is certain; a
+//! set one only means that the maps must be asked.
+
+use crate::{Address, WirePort};
+
+const PORT_BITS: u32 = 1 << 16;
+const ENDPOINT_BITS_LOG2: u32 = 20;
+pub const WORDS: u32 = (PORT_BITS + (1 << ENDPOINT_BITS_LOG2)) / u64::BITS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Bit(pub u32);
+
+impl Bit {
+    pub const fn of_node_port(port: WirePort) -> Self {
+        Self(port.0 as u32)
+    }
+
+    /// Hashes the last word of the address only: it is all of IPv4, and what varies most in IPv6.
+    pub const fn of_endpoint(address: &Address, port: WirePort) -> Self {
+        let packed = (address.0[3] as u64) << 16 | port.0 as u64;
+        let hash = packed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - ENDPOINT_BITS_LOG2);
+        Self(PORT_BITS + hash as u32)
+    }
+
+    pub const fn word(self) -> u32 {
+        self.0 / u64::BITS
+    }
+
+    pub const fn is_set_in(self, word: u64) -> bool {
+        word & self.mask() != 0
+    }
+
+    pub const fn mask(self) -> u64 {
+        1 << (self.0 % u64::BITS)
+    }
+}

@@ -1,0 +1,76 @@
+//! Why a packet that concerned us was not simply forwarded.
+
+macro_rules! reasons {
+    ($($variant:ident, $name:literal, $effect:ident, $meaning:literal;)*) => {
+        stored! {
+            /// Indexes the `reasons` map, so new ones go at the end.
+            #[repr(u8)]
+            pub enum Reason {
+                None,
+                $(#[doc = $meaning] $variant,)*
+            }
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub const fn name(self) -> &'static str {
+                match self {
+                    Self::None => "none",
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            pub const fn meaning(self) -> &'static str {
+                match self {
+                    Self::None => "",
+                    $(Self::$variant => $meaning,)*
+                }
+            }
+
+            pub const fn effect(self) -> Effect {
+                match self {
+                    Self::None => Effect::Forwarded,
+                    $(Self::$variant => Effect::$effect,)*
+                }
+            }
+        }
+    };
+}
+
+/// Entries of the `reasons` map, with room to grow within one layout.
+pub const MAX_REASONS: u32 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Dropped,
+    Refused,
+    /// Left to the host, unchanged.
+    Passed,
+    Forwarded,
+}
+
+reasons! {
+    NoBackend, "no_backend", Refused, "the Service has no usable endpoint";
+    NoLocalBackend, "no_local_backend", Dropped, "the policy is Local and every endpoint is on another node";
+    Released, "released", Refused, "the Service was deleted less than a minute ago";
+    TableFull, "table_full", Refused, "the flow table is full of established flows";
+    NoSourcePort, "no_source_port", Dropped, "every source port to the backend is in use";
+    NoSourceAddress, "no_source_address", Dropped, "the node has no address to reach the backend from";
+    Martian, "martian", Dropped, "the source address cannot have come in by this device";
+    Forged, "forged", Passed, "a packet of a tracked flow came from a workload that does not own its source";
+    NoRoute, "no_route", Dropped, "the node has no route for its own packet, or for an ICMP error";
+    TooBig, "too_big", Dropped, "the node's own packet is larger than the path to the backend allows";
+    EarlyFragment, "early_fragment", Passed, "a fragment for this host came before its first fragment";
+    SctpFragment, "sctp_fragment", Dropped, "the checksum of a fragmented SCTP packet cannot be corrected";
+    Malformed, "malformed", Passed, "the IPv4 header checksum is wrong";
+    RewriteFailed, "rewrite_failed", Dropped, "the kernel could not make the packet writable";
+    Bypassed, "bypassed", Passed, "bypass is on";
+    Stale, "stale", Passed, "the agent has been gone for longer than --stale-after";
+    Ipsec, "ipsec", Passed, "an IPsec policy covers the client or the backend";
+    IpsecStarted, "ipsec_started", Dropped, "an IPsec policy now covers a flow that was opened in clear";
+    Detour, "detour", Forwarded, "a packet of a direct flow crossed the stack: too big, last hop, options or no route";
+    DetourClash, "detour_clash", Dropped, "another flow holds the tuple that a packet needed to cross the stack";
+    SourcePortChanged, "source_port_changed", Forwarded, "somebody else's flow to a backend got another source port, to keep clear of ours";
+    Busy, "busy", Dropped, "the Service changed repeatedly while a backend was being chosen";
+}

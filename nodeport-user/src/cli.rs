@@ -1,0 +1,68 @@
+//! The command line.
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{
+    commands::{Common, Outcome},
+    output::{self, printable},
+};
+
+/// An eBPF NodePort dataplane for Kubernetes.
+///
+/// Exit status: 0 fine, 1 a finding or a time-out, 2 could not do the job.
+#[derive(Parser)]
+#[command(name = "nodeport", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    match execute(Cli::parse()) {
+        Ok(Outcome::Fine) => ExitCode::SUCCESS,
+        Ok(Outcome::Finding) => ExitCode::from(1),
+        Err(error) => {
+            // With standard error gone too, the exit status is all that is left to say it.
+            let _ = writeln!(
+                std::io::stderr(),
+                "nodeport: {}",
+                printable(&format!("{error:#}"))
+            );
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn execute(Cli { command, common }: Cli) -> Result<Outcome> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(dispatch(command, &common));
+    // A thread may still be blocked on the lock or on a name lookup.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn dispatch(command: Command, _common: &Common) -> Result<Outcome> {
+    match command {
+        Command::Completions { shell } => print_completions(shell),
+    }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<Outcome> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "nodeport", &mut script);
+    output::print(String::from_utf8(script)?)?;
+    Ok(Outcome::Fine)
+}

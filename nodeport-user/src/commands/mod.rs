@@ -1,0 +1,71 @@
+//! The subcommands, one to a file, and what they all accept.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+/// How a command that did its job ends: exit status 0 or 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Fine,
+    Finding,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Common {
+    /// Where the maps, programs and links are pinned; its parent must be a bpffs
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        env = "NODEPORT_PIN_DIR",
+        default_value = "/sys/fs/bpf/nodeport"
+    )]
+    pub pin_dir: PathBuf,
+
+    /// Where the agent keeps its lock and sockets
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        env = "NODEPORT_RUN_DIR",
+        default_value = "/run/nodeport"
+    )]
+    pub run_dir: PathBuf,
+
+    /// The kubeconfig to use [default: as kubectl, then in-cluster]
+    #[arg(long, global = true, value_name = "FILE", env = "NODEPORT_KUBECONFIG")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig context to use
+    #[arg(long, global = true, value_name = "NAME", env = "NODEPORT_CONTEXT")]
+    pub context: Option<String>,
+}
+
+impl Common {
+    pub async fn kube_config(&self) -> Result<kube::Config> {
+        let options = KubeConfigOptions {
+            context: self.context.clone(),
+            ..Default::default()
+        };
+        match (&self.kubeconfig, &self.context) {
+            (Some(path), _) => {
+                let cannot_use = || format!("cannot use the kubeconfig {}", path.display());
+                let file = Kubeconfig::read_from(path).with_context(cannot_use)?;
+                let config = kube::Config::from_custom_kubeconfig(file, &options).await;
+                config.with_context(cannot_use)
+            }
+            (None, Some(_)) => Ok(kube::Config::from_kubeconfig(&options).await?),
+            (None, None) => kube::Config::infer()
+                .await
+                .context("found no cluster to talk to; pass --kubeconfig"),
+        }
+    }
+
+    pub async fn client(&self) -> Result<kube::Client> {
+        let config = self.kube_config().await?;
+        config.try_into().context("cannot set up the API client")
+    }
+}
