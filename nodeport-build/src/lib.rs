@@ -71,7 +71,7 @@ pub fn find_core_sources() -> Result<Option<PathBuf>> {
 /// `cargo SUBCOMMAND` for `nodeport-ebpf` on the BPF target.
 pub fn bpf_cargo(subcommand: &str, target_dir: &Path) -> Result<Command> {
     let linker = find_linker()?.context(
-        "bpf-linker is missing: run `cargo install bpf-linker`, or `cargo xtask setup` in a checkout",
+        "bpf-linker is missing: run `cargo binstall bpf-linker`, or `cargo xtask setup` in a checkout",
     )?;
     let sources = find_core_sources()?.context(
         "Rust's sources are missing: run `rustup component add rust-src`, or `cargo xtask setup` in a checkout",

@@ -1,0 +1,78 @@
+//! Builds the workspace.
+//!
+//! Every build selects the workspace's default members and narrows by target, never by package:
+//! another selection would resolve other features and compile the dependencies again.
+
+use std::{
+    env,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use nodeport_build::workspace_root;
+use serde_json::Value;
+
+use crate::{process::Run, setup};
+
+pub fn command(subcommand: &str) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(workspace_root()).arg(subcommand);
+    // `cargo run` describes this package in these; build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Where this tool's own builds for the BPF target go.
+pub fn bpf_target_dir() -> Result<PathBuf> {
+    let metadata = command("metadata")
+        .args(["--no-deps", "--format-version=1"])
+        .read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let target = metadata["target_directory"].as_str();
+    Ok(PathBuf::from(target.context("cargo named no target folder")?).join("bpf-tools"))
+}
+
+/// What one build produced, in cargo's own words.
+pub struct Artifacts(Vec<Value>);
+
+impl Artifacts {
+    pub fn build(selection: &[&str]) -> Result<Self> {
+        let messages = command("build")
+            .args(selection)
+            .arg("--message-format=json-render-diagnostics")
+            .stderr(Stdio::inherit())
+            .read()?;
+        let parsed = messages.lines().flat_map(serde_json::from_str);
+        Ok(Self(parsed.collect()))
+    }
+
+    pub fn binary(&self, name: &str) -> Result<PathBuf> {
+        self.executable("bin", name)
+    }
+
+    pub fn integration_test(&self, name: &str) -> Result<PathBuf> {
+        self.executable("test", name)
+    }
+
+    fn executable(&self, kind: &str, name: &str) -> Result<PathBuf> {
+        self.0
+            .iter()
+            .filter(|built| built["target"]["name"] == name && built["target"]["kind"][0] == kind)
+            // A binary is built a second time to hold its unit tests.
+            .filter(|built| built["profile"]["test"] == (kind == "test"))
+            .find_map(|built| built["executable"].as_str())
+            .map(PathBuf::from)
+            .with_context(|| format!("cargo built no {kind} target named {name}"))
+    }
+}
+
+pub fn release_binary(name: &str) -> Result<PathBuf> {
+    setup::bpf_toolchain()?;
+    Artifacts::build(&["--release", "--bin", name])?.binary(name)
+}

@@ -1,0 +1,39 @@
+#!/busybox/sh
+# Process 1 of a guest: runs every executable in /tests, reports, and powers off.
+set -eu
+export PATH=/sbin:/bin:/busybox
+
+# The initial root cannot be pivoted away from or remounted, so move to an ordinary one.
+if [ $# -eq 0 ]; then
+    mkdir /new
+    mount -t tmpfs -o size=90%,mode=755 root /new
+    for entry in /*; do
+        [ "$entry" = /new ] || cp -a "$entry" /new
+    done
+    exec switch_root /new /init moved
+fi
+
+mkdir -p /dev /etc /proc /run /sys /tmp /var
+ln -s /run /var/run
+mount -t devtmpfs dev /dev
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t bpf bpf /sys/fs/bpf
+# Opening this is what loads the driver.
+mkdir /dev/net
+mknod /dev/net/tun c 10 200
+ip link set lo up
+stty -F /dev/ttyS1 -opost
+
+export NODEPORT_BIN=/sbin/nodeport
+verdict=passed
+for test in /tests/*; do
+    echo "     Running ${test##*/} on Linux $(uname -r)"
+    "$test" --color never -- "$(cat /filter)" || verdict=failed
+done </dev/null >/dev/ttyS1 2>&1
+
+echo $verdict >/dev/ttyS2
+# Changing a port's settings waits until its output has left.
+stty -F /dev/ttyS1 opost
+stty -F /dev/ttyS2 -opost
+poweroff -f

@@ -1,0 +1,67 @@
+//! Runs test executables on another kernel, in QEMU.
+
+mod initramfs;
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    process::step,
+    setup::{self, kernel::Kernel},
+};
+
+/// Ends a guest that hangs. Emulation on a busy machine is slow, so it is generous.
+const TIME_LIMIT: &str = "30m";
+const TIMED_OUT: i32 = 124;
+
+pub struct Suite<'a> {
+    pub nodeport: PathBuf,
+    pub tests: Vec<PathBuf>,
+    pub filter: Option<&'a str>,
+}
+
+pub fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
+    step(format!("Testing on Linux {} in QEMU", kernel.release));
+    let scratch = tempfile::tempdir()?;
+    let archive = initramfs::build(kernel, suite, scratch.path())?;
+
+    // Three serial ports: the kernel's log, the tests' output, and the verdict.
+    let status = Command::new("timeout")
+        .args(["--foreground", TIME_LIMIT])
+        .arg(setup::locate("qemu-system-x86_64")?)
+        .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "2G"])
+        .args(["-nodefaults", "-no-reboot", "-display", "none"])
+        .args(["-nic", "none"])
+        .args(["-serial", "file:console", "-serial", "stdio"])
+        .args(["-serial", "file:verdict"])
+        .args([
+            "-append",
+            "console=ttyS0 quiet panic=-1 oops=panic mitigations=off",
+        ])
+        .arg("-kernel")
+        .arg(std::path::absolute(kernel.image())?)
+        .arg("-initrd")
+        .arg(archive)
+        .current_dir(&scratch)
+        .stdin(Stdio::null())
+        .status()
+        .context("cannot start QEMU")?;
+
+    let recorded = |port| {
+        let bytes = fs::read(scratch.path().join(port)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).trim().to_owned()
+    };
+    let problem = match recorded("verdict").as_str() {
+        "passed" => return Ok(()),
+        "failed" => "tests failed".to_owned(),
+        _ if status.code() == Some(TIMED_OUT) => format!("the guest ran for over {TIME_LIMIT}"),
+        _ => format!("the guest stopped before its tests ended (QEMU's {status})"),
+    };
+    eprintln!("The guest's console:\n{}", recorded("console"));
+    bail!("{problem} on Linux {}", kernel.release)
+}

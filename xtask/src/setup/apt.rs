@@ -1,0 +1,103 @@
+//! Debian packages.
+
+use std::{
+    fs,
+    io::{IsTerminal, stdin},
+    process::Command,
+    sync::Once,
+};
+
+use anyhow::{Context, Result, ensure};
+use nodeport_build::find_on_path;
+use tempfile::TempDir;
+
+use crate::{
+    process::{Run, step},
+    root,
+};
+
+pub fn install(packages: &[&str]) -> Result<()> {
+    let names = packages.join(", ");
+    require_apt(&names)?;
+    step(format!("Installing {names} with apt"));
+    refresh_lists()?;
+
+    let request = ["install", "--quiet", "--no-install-recommends"];
+    let only_adds = Command::new("apt-get")
+        .args(request)
+        .args(["--simulate", "--no-remove"])
+        .args(packages)
+        .succeeds();
+    let mut apt = root::command("env")?;
+    apt.args(["DEBIAN_FRONTEND=noninteractive", "apt-get"])
+        .args(request)
+        .args(packages);
+    // Where there is someone to ask, apt asks before it removes anything.
+    if only_adds || !stdin().is_terminal() {
+        apt.arg("--yes");
+    }
+    apt.run()
+}
+
+/// The files of a package, in the cache's file system, without installing it.
+pub fn unpack(package: &str) -> Result<TempDir> {
+    require_apt(package)?;
+    step(format!("Unpacking {package} into the cache"));
+    let download = super::workbench()?;
+    retry_with_fresh_lists(|| {
+        Command::new("apt-get")
+            .args(["download", package])
+            .current_dir(&download)
+            .read()
+    })?;
+    let archive = fs::read_dir(&download)?.next();
+    let files = super::workbench()?;
+    Command::new("dpkg-deb")
+        .arg("--extract")
+        .arg(archive.context("apt downloaded nothing")??.path())
+        .arg(files.path())
+        .run()?;
+    Ok(files)
+}
+
+/// The direct dependencies of a package; none if apt does not know it.
+pub fn dependencies(package: &str) -> Vec<String> {
+    let listing = Command::new("apt-cache")
+        .args(["depends", package])
+        .env("LC_ALL", "C")
+        .read()
+        .unwrap_or_default();
+    listing
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Depends: "))
+        .map(str::to_owned)
+        .collect()
+}
+
+/// Refreshing needs root, so it happens only when the lists at hand do not do.
+pub fn retry_with_fresh_lists<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
+    attempt().or_else(|_| {
+        refresh_lists()?;
+        attempt()
+    })
+}
+
+pub fn require_apt(wanted: &str) -> Result<()> {
+    ensure!(
+        find_on_path("apt-get").is_some(),
+        "this system has no apt: install its equivalent of Debian's {wanted}"
+    );
+    Ok(())
+}
+
+fn refresh_lists() -> Result<()> {
+    static REFRESHED: Once = Once::new();
+    let mut update = root::command("apt-get")?;
+    REFRESHED.call_once(|| {
+        // One broken third-party source fails the command, though Debian's lists arrived.
+        if let Err(error) = update.args(["update", "-qq"]).run() {
+            eprintln!("warning: {error:#}");
+        }
+    });
+    Ok(())
+}

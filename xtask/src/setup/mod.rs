@@ -1,0 +1,137 @@
+//! Looks for each tool, and installs the missing ones.
+
+mod apt;
+mod conda;
+pub mod kernel;
+mod kubernetes;
+mod rust;
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use nodeport_build::cache_dir;
+
+use self::kernel::{Kernel, Series};
+pub use self::rust::{bpf_toolchain, linters};
+use crate::process::step;
+
+/// A program, and the Debian package that has it.
+type Tool = (&'static str, &'static str);
+
+const NETWORK_TOOLS: &[Tool] = &[
+    ("bpftool", "bpftool"),
+    ("ethtool", "ethtool"),
+    ("ip", "iproute2"),
+    ("nft", "nftables"),
+    ("tc", "iproute2"),
+];
+const LAB_TOOLS: &[Tool] = &[
+    ("conntrack", "conntrack"),
+    ("curl", "curl"),
+    ("iptables", "iptables"),
+    ("openssl", "openssl"),
+];
+const GUEST_TOOLS: &[Tool] = &[
+    ("cpio", "cpio"),
+    ("depmod", "kmod"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("xz", "xz-utils"),
+];
+/// These are unpacked into the cache: installing them would start a database on the user's
+/// machine, and replace the busybox that it boots with.
+const ETCD: &[Tool] = &[("etcd", "etcd-server"), ("etcdctl", "etcd-client")];
+const BUSYBOX: &[Tool] = &[("busybox", "busybox-static")];
+
+pub fn everything() -> Result<()> {
+    bpf_toolchain()?;
+    linters()?;
+    lab()?;
+    guests(Series::value_variants())?;
+    step("Everything is installed");
+    Ok(())
+}
+
+/// What a cluster in namespaces needs.
+pub fn lab() -> Result<()> {
+    install(&[NETWORK_TOOLS, LAB_TOOLS].concat())?;
+    unpack(ETCD)?;
+    kubernetes::provide()
+}
+
+/// What booting these kernels needs.
+pub fn guests(series: &[Series]) -> Result<Vec<Kernel>> {
+    if !series.is_empty() {
+        install(&[NETWORK_TOOLS, GUEST_TOOLS].concat())?;
+        unpack(BUSYBOX)?;
+    }
+    series.iter().copied().map(Kernel::provide).collect()
+}
+
+/// The cached tools, the user's PATH, and the system folders that only root's PATH has.
+pub fn search_path() -> Result<Vec<PathBuf>> {
+    let mut folders = vec![kubernetes::prefix()?.join("bin"), unpacked_programs()?];
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    folders.extend(["/usr/local/sbin", "/usr/sbin", "/sbin"].map(PathBuf::from));
+    Ok(folders)
+}
+
+pub fn locate(program: &str) -> Result<PathBuf> {
+    search_path()?
+        .into_iter()
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
+        .with_context(|| format!("{program} is missing: run `cargo xtask setup`"))
+}
+
+fn missing(tools: &[Tool]) -> impl Iterator<Item = Tool> {
+    let absent = |(program, _): &Tool| locate(program).is_err();
+    tools.iter().copied().filter(absent)
+}
+
+fn install(tools: &[Tool]) -> Result<()> {
+    let mut packages: Vec<_> = missing(tools).map(|(_, package)| package).collect();
+    packages.sort_unstable();
+    packages.dedup();
+    if packages.is_empty() {
+        return Ok(());
+    }
+    apt::install(&packages)
+}
+
+fn unpacked_programs() -> Result<PathBuf> {
+    Ok(cache_dir()?.join("bin"))
+}
+
+fn unpack(tools: &[Tool]) -> Result<()> {
+    for (program, package) in missing(tools) {
+        let files = apt::unpack(package)?;
+        let source = ["usr/bin", "bin"]
+            .map(|folder| files.path().join(folder).join(program))
+            .into_iter()
+            .find(|path| path.is_file())
+            .with_context(|| format!("the package {package} has no {program}"))?;
+        keep(&source, &unpacked_programs()?.join(program))?;
+    }
+    Ok(())
+}
+
+/// A folder to prepare things in, from which [`keep`] can move them in one step.
+fn workbench() -> Result<tempfile::TempDir> {
+    let cache = cache_dir()?;
+    fs::create_dir_all(&cache)
+        .and_then(|()| tempfile::tempdir_in(&cache))
+        .with_context(|| format!("cannot write to {}; set NODEPORT_CACHE", cache.display()))
+}
+
+/// Moves a finished file or folder into place, so that an interrupted set-up leaves no half of one.
+fn keep(finished: &Path, place: &Path) -> Result<()> {
+    place
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| fs::rename(finished, place))
+        .with_context(|| format!("cannot create {}", place.display()))
+}

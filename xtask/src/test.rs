@@ -1,0 +1,103 @@
+//! `cargo xtask test`: lints, then the tests on this kernel, then the tests on guest kernels.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+
+use crate::{
+    cargo::{self, Artifacts},
+    guest::{self, Suite},
+    process::{Run, step},
+    root,
+    setup::{self, kernel::Series},
+};
+
+/// The integration tests that run in guests. `kernel` runs nowhere else.
+const GUEST_TESTS: &[&str] = &["kernel"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain this, on this machine's kernel unless --kernel is given
+    filter: Option<String>,
+    /// Run only the guest tests, on this Debian kernel in QEMU; may be repeated
+    #[arg(long, value_name = "SERIES")]
+    kernel: Vec<Series>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let filter = options.filter.as_deref();
+    let on_host = options.kernel.is_empty();
+    let everything = on_host && filter.is_none();
+    let guests = if everything {
+        Series::value_variants()
+    } else {
+        &options.kernel
+    };
+
+    setup::bpf_toolchain()?;
+    if on_host {
+        setup::lab()?;
+    }
+    let kernels = setup::guests(guests)?;
+    if everything {
+        lint()?;
+    }
+
+    step("Building the tests");
+    let built = Artifacts::build(&guest_selection())?;
+    let nodeport = built.binary("nodeport")?;
+    if on_host {
+        test_on_host(&nodeport, filter)?;
+    }
+    let suite = Suite {
+        nodeport,
+        tests: GUEST_TESTS
+            .iter()
+            .map(|name| built.integration_test(name))
+            .collect::<Result<_>>()?,
+        filter,
+    };
+    kernels
+        .iter()
+        .try_for_each(|kernel| guest::run(kernel, &suite))
+}
+
+fn guest_selection() -> Vec<&'static str> {
+    let tests = GUEST_TESTS.iter().flat_map(|name| ["--test", name]);
+    tests.chain(["--bin", "nodeport"]).collect()
+}
+
+pub fn lint() -> Result<()> {
+    const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
+    setup::bpf_toolchain()?;
+    setup::linters()?;
+    step("Checking the formatting");
+    cargo::command("fmt").args(["--all", "--check"]).run()?;
+
+    step("Running clippy");
+    // `--all-targets` leaves out the tests that only guests run.
+    for selection in [vec!["--all-targets"], guest_selection()] {
+        cargo::command("clippy")
+            .args(selection)
+            .args(DENY_WARNINGS)
+            .run()?;
+    }
+    nodeport_build::bpf_cargo("clippy", &cargo::bpf_target_dir()?)?
+        .args(DENY_WARNINGS)
+        .run()
+}
+
+fn test_on_host(nodeport: &Path, filter: Option<&str>) -> Result<()> {
+    step("Testing on this kernel");
+    // Cargo compiles as the user and starts only the test executables through the runner.
+    let launcher = root::lab_launcher(nodeport)?;
+    let runner: Option<Vec<_>> = launcher.iter().map(|word| word.to_str()).collect();
+    let runner = serde_json::to_string(&runner.context("a folder on PATH is not named in UTF-8")?)?;
+    cargo::command("test")
+        .arg("--config")
+        .arg(format!("target.'cfg(unix)'.runner={runner}"))
+        .args(["--no-fail-fast", "--"])
+        .args(filter)
+        .run()
+}
