@@ -1,0 +1,178 @@
+//! The `nodeport` binary on one node: its agent, its commands and its pins.
+
+use std::{
+    net::IpAddr,
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{CommandExt, Family, Namespace, Process, Protocol, Sandbox, Subnet, tools};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Tc,
+    Xdp,
+}
+
+/// Where an agent reads Services. Paths are as processes in the sandbox name them.
+#[derive(Clone, Debug)]
+pub enum Source {
+    Kubeconfig(PathBuf),
+    Manifests { dir: PathBuf, pods: Subnet },
+}
+
+/// A row of `nodeport list -o json`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listing {
+    pub node_port: u16,
+    pub protocol: Protocol,
+    pub family: Family,
+    pub service: String,
+    pub external_traffic_policy: String,
+    pub backends: Vec<Backend>,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct Backend {
+    pub address: IpAddr,
+    pub port: u16,
+    pub local: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Counters {
+    pub packets: u64,
+    pub bytes: u64,
+    pub flows: u64,
+    pub xdp_packets: u64,
+}
+
+/// The node is named as its namespace is.
+pub struct Agent {
+    namespace: Namespace,
+    source: Source,
+    mode: Mode,
+    process: Mutex<Option<Process>>,
+}
+
+impl Agent {
+    /// An agent that is not running yet.
+    pub fn new(namespace: &Namespace, source: Source, mode: Mode) -> Self {
+        Self {
+            namespace: namespace.clone(),
+            source,
+            mode,
+            process: Mutex::default(),
+        }
+    }
+
+    /// As processes in the sandbox name it.
+    pub fn pin_dir(&self) -> PathBuf {
+        Path::new(Sandbox::BPFFS).join(self.namespace.name())
+    }
+
+    /// As processes in the sandbox name it.
+    pub fn run_dir(&self) -> PathBuf {
+        Path::new(Sandbox::DIR).join(format!("{}-run", self.namespace.name()))
+    }
+
+    /// `nodeport ARGUMENTS` on this node, with its folders and kubeconfig.
+    pub fn command(&self, arguments: &[&str]) -> Result<Command> {
+        let mut command = self.namespace.command(tools::nodeport()?)?;
+        command.args(arguments);
+        command.arg("--pin-dir").arg(self.pin_dir());
+        command.arg("--run-dir").arg(self.run_dir());
+        if let Source::Kubeconfig(kubeconfig) = &self.source {
+            command.arg("--kubeconfig").arg(kubeconfig);
+        }
+        Ok(command)
+    }
+
+    /// The `nodeport run` that [`Self::start`] spawns.
+    pub fn run_command(&self, flags: &[&str]) -> Result<Command> {
+        let mode = match self.mode {
+            Mode::Tc => "tc",
+            Mode::Xdp => "xdp",
+        };
+        let mut command =
+            self.command(&["run", "--node-name", self.namespace.name(), "--mode", mode])?;
+        if let Source::Manifests { dir, pods } = &self.source {
+            command.arg("--manifests").arg(dir);
+            command.args(["--pod-cidrs", &pods.cidrs().join(",")]);
+        }
+        command.args(flags);
+        Ok(command)
+    }
+
+    /// Starts the agent with further flags, and waits until it forwards.
+    pub fn start(&self, flags: &[&str]) -> Result<()> {
+        let mut slot = self.process();
+        ensure!(slot.is_none(), "the agent is running already");
+        let mut process = self.namespace.spawn("nodeport", self.run_command(flags)?)?;
+        process.wait_until(|process| {
+            let log = process.log()?;
+            let mut words = log.split(|letter: char| !letter.is_alphabetic());
+            ensure!(words.any(|word| word == "ready"), "it has not said so");
+            Ok(())
+        })?;
+        *slot = Some(process);
+        Ok(())
+    }
+
+    /// Ends the agent with SIGTERM.
+    pub fn stop(&self) -> Result<ExitStatus> {
+        self.process().take().context("no agent is running")?.stop()
+    }
+
+    /// Ends the agent with SIGKILL.
+    pub fn kill(&self) {
+        self.process().take();
+    }
+
+    pub fn restart(&self, flags: &[&str]) -> Result<()> {
+        self.stop()?;
+        self.start(flags)
+    }
+
+    /// What the running agent has logged.
+    pub fn log(&self) -> Result<String> {
+        self.process()
+            .as_ref()
+            .context("no agent is running")?
+            .log()
+    }
+
+    pub fn list(&self) -> Result<Vec<Listing>> {
+        let printed = self.command(&["list", "-o", "json"])?.read()?;
+        serde_json::from_str(&printed).with_context(|| format!("`list` printed {printed}"))
+    }
+
+    /// The rows of `list` for one port.
+    pub fn list_port(&self, node_port: u16) -> Result<Vec<Listing>> {
+        let mut rows = self.list()?;
+        rows.retain(|row| row.node_port == node_port);
+        Ok(rows)
+    }
+
+    /// The entries of a pinned map, as `bpftool map dump` shows them.
+    pub fn dump(&self, map: &str) -> Result<Vec<Value>> {
+        let mut bpftool = self.namespace.command("bpftool")?;
+        bpftool.args(["--json", "map", "dump", "pinned"]);
+        let entries: Vec<Value> =
+            serde_json::from_str(&bpftool.arg(self.pin_dir().join(map)).read()?)?;
+        let decoded = |entry: Value| entry.get("formatted").cloned().unwrap_or(entry);
+        Ok(entries.into_iter().map(decoded).collect())
+    }
+
+    fn process(&self) -> MutexGuard<'_, Option<Process>> {
+        self.process.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,204 @@
+//! Real etcd and kube-apiserver.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::Api;
+use crate::{Addresses, Namespace, Process, Sandbox, Subnet};
+
+const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:96::/112";
+const ETCD_URL: &str = "http://127.0.0.1:2379";
+const FIRST_PORT: u16 = 6443;
+/// Guards nothing: the server cannot be reached from outside the lab.
+const TOKEN: &str = "lab-admin";
+
+/// One to a sandbox: etcd and its first API server.
+pub struct ControlPlane {
+    pub server: ApiServer,
+    _etcd: Process,
+}
+
+pub struct ApiServer {
+    pub api: Api,
+    /// An administrator's kubeconfig, as processes in the sandbox name it.
+    pub kubeconfig: PathBuf,
+    namespace: Namespace,
+    address: SocketAddr,
+    process: Mutex<Option<Process>>,
+}
+
+impl ControlPlane {
+    /// Serves on `address`, which `namespace` must have; 127.0.0.1 will do.
+    pub fn start(namespace: &Namespace, address: Ipv4Addr) -> Result<Self> {
+        let users = format!("{TOKEN},admin,admin,system:masters\n");
+        namespace.sandbox().write("tokens.csv", users)?;
+        namespace.run(&format!(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365
+             -subj /CN=lab -addext subjectAltName=IP:{address}
+             -addext basicConstraints=critical,CA:FALSE -keyout {} -out {}",
+            scratch("api.key"),
+            scratch("api.crt")
+        ))?;
+
+        let mut etcd = namespace.command("etcd")?;
+        etcd.args([
+            "--data-dir",
+            &scratch("etcd"),
+            "--logger=zap",
+            "--log-level=warn",
+        ])
+        .args([
+            "--listen-client-urls",
+            ETCD_URL,
+            "--advertise-client-urls",
+            ETCD_URL,
+        ])
+        .arg("--listen-peer-urls=http://127.0.0.1:2380")
+        // A lone member still waits out an election before it leads.
+        .args(["--heartbeat-interval=20", "--election-timeout=100"]);
+        Ok(Self {
+            _etcd: namespace.spawn("etcd", etcd)?,
+            server: ApiServer::new(namespace, (address, FIRST_PORT).into())?,
+        })
+    }
+
+    /// Starts another API server on the same etcd.
+    pub fn add_server(&self, port: u16) -> Result<ApiServer> {
+        let address = SocketAddr::new(self.server.address.ip(), port);
+        ApiServer::new(&self.server.namespace, address)
+    }
+
+    /// Creates the Node object that a kubelet would.
+    pub fn register_node(
+        &self,
+        name: &str,
+        addresses: Addresses,
+        pods: Subnet,
+        zone: &str,
+    ) -> Result<()> {
+        let internal = addresses
+            .both()
+            .map(|address| json!({"type": "InternalIP", "address": address}));
+        let node = json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {
+                "name": name,
+                "labels": {"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": zone},
+            },
+            "spec": {"podCIDR": pods.cidrs()[0], "podCIDRs": pods.cidrs()},
+            "status": {"addresses": internal},
+        });
+        // An apply would refuse two addresses of one type.
+        self.server
+            .api
+            .call("POST", "/api/v1/nodes", Some(&node))
+            .map(drop)
+    }
+}
+
+impl ApiServer {
+    fn new(namespace: &Namespace, address: SocketAddr) -> Result<Self> {
+        let sandbox = namespace.sandbox();
+        let certificate = scratch("api.crt");
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "admin"}}],
+            "users": [{"name": "admin", "user": {"token": TOKEN}}],
+            "clusters": [{
+                "name": "lab",
+                "cluster": {"server": format!("https://{address}"), "certificate-authority": certificate},
+            }],
+        });
+        let server = Self {
+            api: Api::new(
+                namespace,
+                address,
+                &fs::read(sandbox.outside(certificate))?,
+                TOKEN,
+            )?,
+            kubeconfig: sandbox.write(
+                &format!("kubeconfig-{}", address.port()),
+                kubeconfig.to_string(),
+            )?,
+            namespace: namespace.clone(),
+            address,
+            process: Mutex::default(),
+        };
+        server.restart()?;
+        Ok(server)
+    }
+
+    /// Kills the server, and leaves etcd running.
+    pub fn kill(&self) {
+        self.process().take();
+    }
+
+    /// Kills the server if it runs, starts it, and waits until it serves.
+    pub fn restart(&self) -> Result<()> {
+        self.kill();
+        let (ip, port) = (
+            self.address.ip().to_string(),
+            self.address.port().to_string(),
+        );
+        let key = scratch("api.key");
+        let mut command = self.namespace.command("kube-apiserver")?;
+        command
+            .args(["--etcd-servers", ETCD_URL, "--secure-port", &port])
+            .args(["--bind-address", &ip, "--advertise-address", &ip])
+            .args([
+                "--tls-cert-file",
+                &scratch("api.crt"),
+                "--tls-private-key-file",
+                &key,
+            ])
+            .args([
+                "--service-account-key-file",
+                &scratch("api.crt"),
+                "--service-account-signing-key-file",
+                &key,
+            ])
+            .args([
+                "--token-auth-file",
+                &scratch("tokens.csv"),
+                "--authorization-mode=RBAC",
+            ])
+            .args(["--service-cluster-ip-range", SERVICE_CIDRS])
+            .arg("--service-account-issuer=https://kubernetes.default.svc")
+            .arg("--endpoint-reconciler-type=none")
+            // Spends memory to collect less garbage while it starts.
+            .env("GOGC", "400");
+        let mut process = self
+            .namespace
+            .spawn(&format!("kube-apiserver-{port}"), command)?;
+        process.wait_until(|_| {
+            // The `kubernetes` Service shows that its namespace and the IP allocator are there.
+            ["/readyz", "/api/v1/namespaces/default/services/kubernetes"]
+                .iter()
+                .try_for_each(|path| {
+                    let (status, reply) = self.api.request("GET", path, None)?;
+                    ensure!(status.is_success(), "{path}: {reply}");
+                    Ok(())
+                })
+        })?;
+        *self.process() = Some(process);
+        Ok(())
+    }
+
+    fn process(&self) -> MutexGuard<'_, Option<Process>> {
+        self.process.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn scratch(name: &str) -> String {
+    Path::new(Sandbox::DIR).join(name).display().to_string()
+}

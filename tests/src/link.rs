@@ -1,0 +1,95 @@
+//! Network devices, and the links between namespaces.
+
+use anyhow::Result;
+
+pub use crate::tun::Relay;
+use crate::{Addresses, Namespace};
+
+/// A device in a namespace.
+#[derive(Clone, Copy)]
+pub struct Device<'a> {
+    pub namespace: &'a Namespace,
+    pub name: &'a str,
+}
+
+impl Namespace {
+    pub fn device<'a>(&'a self, name: &'a str) -> Device<'a> {
+        Device {
+            namespace: self,
+            name,
+        }
+    }
+
+    /// Routes an IPv4 and an IPv6 prefix through a neighbour.
+    pub fn route(&self, [v4, v6]: [String; 2], via: Addresses) -> Result<()> {
+        self.ip(&format!(
+            "route replace {v4} via {}\nroute replace {v6} via {}",
+            via.v4, via.v6
+        ))
+    }
+
+    pub fn default_route(&self, via: Addresses) -> Result<()> {
+        self.route(["0.0.0.0/0", "::/0"].map(String::from), via)
+    }
+}
+
+impl Device<'_> {
+    /// Applies `ip link set` options.
+    pub fn set(self, options: &str) -> Result<()> {
+        let name = self.name;
+        self.namespace.ip(&format!("link set {name} {options}"))
+    }
+
+    /// Applies `ethtool -K` settings, such as `gro on tx off`.
+    pub fn offload(self, settings: &str) -> Result<()> {
+        let line = format!("ethtool -K {} {settings}", self.name);
+        self.namespace.run(&line).map(drop)
+    }
+
+    /// Adds an IPv4 and an IPv6 address, usable at once.
+    pub fn add_addresses(self, [v4, v6]: [String; 2]) -> Result<()> {
+        let name = self.name;
+        self.namespace.ip(&format!(
+            "address add {v4} dev {name}\naddress add {v6} dev {name} nodad"
+        ))
+    }
+
+    /// Lets this veth's peer run XDP: redirected frames are received only through NAPI, which GRO
+    /// turns on, and a checksum left to offload would never be finished after a redirect.
+    pub fn face_xdp(self) -> Result<()> {
+        self.offload("gro on tx off")
+    }
+}
+
+/// Joins two namespaces with a veth pair, and sets both ends up.
+pub fn veth(near: Device, far: Device) -> Result<()> {
+    near.namespace.ip(&format!(
+        "link add {} up type veth peer name {} netns {}",
+        near.name,
+        far.name,
+        far.namespace.path().display()
+    ))?;
+    far.set("up")
+}
+
+pub fn bridge(device: Device, mac: &str) -> Result<()> {
+    // Without an address of its own, a bridge changes its MAC as ports come and go.
+    device.namespace.ip(&format!(
+        "link add {} address {mac} up type bridge mcast_snooping 0",
+        device.name
+    ))
+}
+
+/// The MTU of a VXLAN device over IPv4 on a 1,500-byte link.
+pub const VXLAN_MTU: u16 = 1450;
+
+/// Joins two namespaces that already reach each other at the given addresses with VXLAN.
+pub fn vxlan(id: u8, near: (Device, Addresses), far: (Device, Addresses)) -> Result<()> {
+    for ((device, local), (_, remote)) in [(near, far), (far, near)] {
+        device.namespace.ip(&format!(
+            "link add {} mtu {VXLAN_MTU} up type vxlan id {id} dstport 4789 local {} remote {}",
+            device.name, local.v4, remote.v4
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! Finds the programs that the lab runs.
+
+use std::{
+    env,
+    path::{self, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+
+/// Administrators' tools live here, which an ordinary user's PATH may leave out.
+const SYSTEM_DIRS: [&str; 3] = ["/usr/local/sbin", "/usr/sbin", "/sbin"];
+
+/// The prefix whose `bin` holds the Kubernetes programs that set-up installs.
+pub fn kubernetes_prefix() -> Result<PathBuf> {
+    Ok(nodeport_build::cache_dir()?.join(format!("kubernetes-{KUBERNETES_VERSION}")))
+}
+
+/// PATH, the system folders, then set-up's cache.
+pub fn search_path() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .chain(SYSTEM_DIRS.map(PathBuf::from))
+        .chain(kubernetes_prefix().map(|prefix| prefix.join("bin")))
+        .collect()
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    search_path()
+        .into_iter()
+        .map(|dir| dir.join(program))
+        .find(|path| path.is_file())
+}
+
+pub fn require(program: &str) -> Result<PathBuf> {
+    find(program).with_context(|| format!("{program} is missing: run `cargo xtask setup`"))
+}
+
+/// The binary under test: `NODEPORT_BIN`, else the one built with the running executable.
+pub fn nodeport() -> Result<PathBuf> {
+    let binary = match env::var_os("NODEPORT_BIN") {
+        Some(binary) => path::absolute(binary)?,
+        None => {
+            let mut dir = env::current_exe()?;
+            dir.pop();
+            if dir.ends_with("deps") {
+                dir.pop();
+            }
+            dir.join("nodeport")
+        }
+    };
+    ensure!(
+        binary.is_file(),
+        "{} is missing: run `cargo build -p nodeport`, or set NODEPORT_BIN",
+        binary.display()
+    );
+    Ok(binary)
+}

@@ -1,0 +1,32 @@
+//! Waiting on conditions.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+/// How long anything that should happen may take on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// Retries until `attempt` succeeds; after [`PATIENCE`], returns its last error.
+pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    within(PATIENCE, what, attempt)
+}
+
+pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) if start.elapsed() > limit => {
+                return Err(error.context(format!("waited {limit:?} until {what}")));
+            }
+            // A short wait is noticed promptly, and a long one costs little CPU.
+            Err(_) => thread::sleep((start.elapsed() / 8).min(LONGEST_PAUSE)),
+        }
+    }
+}
