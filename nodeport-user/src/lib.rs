@@ -2,5 +2,6 @@
 
 pub mod cli;
 pub mod commands;
+pub mod manifest;
 pub mod output;
 pub mod ports;
