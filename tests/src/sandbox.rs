@@ -35,7 +35,8 @@ impl Sandbox {
     pub const DIR: &str = "/run/lab";
     /// A bpffs, as processes in the sandbox name it.
     pub const BPFFS: &str = "/run/lab/bpf";
-    pub(crate) const LOGS: &str = "/run/lab/logs";
+    /// Has a log for each daemon, as processes in the sandbox name it.
+    pub const LOGS: &str = "/run/lab/logs";
 
     pub fn new() -> Result<Self> {
         on_own_thread(|| {

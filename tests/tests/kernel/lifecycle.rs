@@ -1,0 +1,144 @@
+//! The agent's life on a kernel: load, attach, forward, stop, restart, uninstall.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use nodeport_lab::{
+    Agent, CommandExt, Connection, Dial, Family, Feed, Lab, LabOptions, Mode, Network, Outcome,
+    Pod, Protocol, Sandbox, Service, eventually, network::UPLINK,
+};
+
+const LOCAL_PORT: u16 = 30080;
+const REMOTE_PORT: u16 = 30081;
+const FIRST_WITH_TCX: (u32, u32) = (6, 6);
+
+#[test]
+fn tc_mode_forwards_from_first_start_to_uninstall() -> Result<()> {
+    forwards_from_first_start_to_uninstall(Mode::Tc)
+}
+
+#[test]
+fn xdp_mode_forwards_from_first_start_to_uninstall() -> Result<()> {
+    forwards_from_first_start_to_uninstall(Mode::Xdp)
+}
+
+fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
+    let lab = Lab::start(LabOptions {
+        feed: Feed::Manifests,
+        ..LabOptions::default()
+    })?;
+    let [node, other] = &lab.nodes;
+    if mode == Mode::Xdp {
+        lab.fabric.device(node.name()).face_xdp()?;
+    }
+    let backends = [(LOCAL_PORT, &node.pods[0]), (REMOTE_PORT, &other.pods[0])];
+    for (port, pod) in backends {
+        let service = Service::new(pod.name(), port).pods([pod]);
+        lab.cluster().apply(&service)?;
+    }
+    let all_forward = || {
+        backends
+            .iter()
+            .try_for_each(|&(port, pod)| forwards(&lab, port, pod))
+    };
+
+    let agent = lab.agent_for(node, mode);
+    start(&lab, &agent)?;
+    let attached = Hooks {
+        clsact_filters: (kernel_version()? < FIRST_WITH_TCX).into(),
+        native_xdp: mode == Mode::Xdp,
+    };
+    assert_eq!(Hooks::on_uplink(&lab)?, attached);
+    all_forward().context("with the agent running")?;
+    let rows = agent.list_port(REMOTE_PORT)?;
+    assert_eq!(rows.len(), 4, "one for each protocol and family");
+    for row in rows {
+        assert_eq!(row.counters.xdp_packets > 0, mode == Mode::Xdp, "{row:?}");
+    }
+
+    let mut held = dials(&lab, REMOTE_PORT)
+        .map(Dial::connect)
+        .collect::<Result<Vec<_>>>()?;
+    go_on(&mut held)?;
+    assert!(agent.stop()?.success());
+    all_forward().context("with no agent")?;
+    go_on(&mut held).context("with no agent")?;
+
+    start(&lab, &agent)?;
+    assert_eq!(Hooks::on_uplink(&lab)?, attached);
+    all_forward().context("after a restart")?;
+    go_on(&mut held).context("after a restart")?;
+
+    agent.stop()?;
+    agent.command(&["uninstall"])?.read()?;
+    assert!(!lab.sandbox.outside(agent.pin_dir()).exists());
+    // The kernel releases an unpinned link a moment later.
+    eventually("nothing is attached", || {
+        let hooks = Hooks::on_uplink(&lab)?;
+        ensure!(hooks == Hooks::default(), "{hooks:?}");
+        dials(&lab, LOCAL_PORT).try_for_each(|dial| {
+            let outcome = dial.ask()?;
+            ensure!(outcome == Outcome::Refused, "{outcome:?}");
+            Ok(())
+        })
+    })
+}
+
+/// A failure carries the whole log, because a verifier's complaint is longer than a log's tail.
+fn start(lab: &Lab, agent: &Agent) -> Result<()> {
+    agent.start(&[]).with_context(|| {
+        let log = Path::new(Sandbox::LOGS).join(format!("{}-nodeport", lab.nodes[0].name()));
+        fs::read_to_string(lab.sandbox.outside(log)).unwrap_or_default()
+    })
+}
+
+/// From the client to the first node, in each protocol and family.
+fn dials(network: &Network, port: u16) -> impl Iterator<Item = Dial<'_>> {
+    Family::ALL.into_iter().flat_map(move |family| {
+        let target = network.nodes[0].addresses.socket(family, port);
+        Protocol::ALL.map(|protocol| Dial::new(&network.client.namespace, protocol, target))
+    })
+}
+
+fn forwards(network: &Network, port: u16, pod: &Pod) -> Result<()> {
+    for dial in dials(network, port) {
+        let mut connection = dial.connect()?;
+        // Enough exchanges for the flow to become established and take the fast path.
+        for length in [1, 100, 1000, 1200] {
+            let answer = connection.echo(&vec![0xa5; length])?;
+            ensure!(answer.pod == pod.name(), "port {port}: {answer}");
+        }
+    }
+    Ok(())
+}
+
+fn go_on(connections: &mut [Connection]) -> Result<()> {
+    let mut outcomes = connections.iter_mut().map(Connection::ask);
+    outcomes.try_for_each(|outcome| outcome?.answer().map(drop))
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Hooks {
+    /// At ingress. TCX links do not show as filters.
+    clsact_filters: usize,
+    native_xdp: bool,
+}
+
+impl Hooks {
+    fn on_uplink(network: &Network) -> Result<Self> {
+        let node = &network.nodes[0].namespace;
+        let filters = node.run(&format!("tc filter show dev {UPLINK} ingress"))?;
+        let link = node.run(&format!("ip link show dev {UPLINK}"))?;
+        Ok(Self {
+            clsact_filters: filters.matches("direct-action").count(),
+            native_xdp: link.split_whitespace().any(|word| word == "xdp"),
+        })
+    }
+}
+
+fn kernel_version() -> Result<(u32, u32)> {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let mut numbers = release.split('.').map(str::parse);
+    let mut next = || numbers.next().context("a short kernel release");
+    Ok((next()??, next()??))
+}
