@@ -17,11 +17,19 @@ pub fn kubernetes_prefix() -> Result<PathBuf> {
     Ok(nodeport_build::cache_dir()?.join(format!("kubernetes-{KUBERNETES_VERSION}")))
 }
 
-/// PATH, the system folders, then set-up's cache.
+/// The programs that set-up takes out of packages without installing those.
+pub fn unpacked_programs() -> Result<PathBuf> {
+    Ok(nodeport_build::cache_dir()?.join("bin"))
+}
+
+/// Set-up's cache, whose versions are known, then PATH and the system folders.
 pub fn search_path() -> Vec<PathBuf> {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+    let kubernetes = kubernetes_prefix().map(|prefix| prefix.join("bin"));
+    kubernetes
+        .into_iter()
+        .chain(unpacked_programs())
+        .chain(env::split_paths(&env::var_os("PATH").unwrap_or_default()))
         .chain(SYSTEM_DIRS.map(PathBuf::from))
-        .chain(kubernetes_prefix().map(|prefix| prefix.join("bin")))
         .collect()
 }
 

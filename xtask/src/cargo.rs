@@ -5,7 +5,7 @@
 
 use std::{
     env,
-    path::PathBuf,
+    path::{self, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -75,4 +75,12 @@ impl Artifacts {
 pub fn release_binary(name: &str) -> Result<PathBuf> {
     setup::bpf_toolchain()?;
     Artifacts::build(&["--release", "--bin", name])?.binary(name)
+}
+
+/// The binary to try out: the one that `NODEPORT_BIN` names, or else a release build.
+pub fn nodeport_to_run() -> Result<PathBuf> {
+    match env::var_os("NODEPORT_BIN") {
+        Some(chosen) => Ok(path::absolute(chosen)?),
+        None => release_binary("nodeport"),
+    }
 }

@@ -1,13 +1,15 @@
 //! The project's tasks. Each one first installs what it needs.
 
 mod cargo;
+mod demo;
 mod guest;
 mod process;
 mod root;
+mod run;
 mod setup;
 mod test;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -20,10 +22,25 @@ enum Task {
     Setup,
     /// Build the release binary
     Build,
+    /// Show nodeport at work in a private cluster, then open a shell there
+    Run {
+        /// Instead, run `nodeport run` with these arguments on this host
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
     /// Run rustfmt and clippy on every crate
     Lint,
     /// Run the lints and all tests, on this kernel and on Debian's in QEMU
     Test(test::Options),
+    /// Measure node CPU per packet beside kube-proxy; --help lists the options
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// The part of `run` that needs root
+    #[command(hide = true)]
+    Demo,
 }
 
 impl Task {
@@ -34,6 +51,10 @@ impl Task {
                 println!("{}", cargo::release_binary("nodeport")?.display());
                 Ok(())
             }
+            Self::Run { arguments } if arguments.is_empty() => run::demo(),
+            Self::Run { arguments } => run::agent_on_this_host(&arguments),
+            Self::Demo => demo::run(),
+            Self::Bench { arguments } => run::bench(&arguments),
             Self::Lint => test::lint(),
             Self::Test(options) => test::run(&options),
         }

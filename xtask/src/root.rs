@@ -9,8 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use nodeport_build::{cache_dir, find_on_path};
-
-use crate::setup;
+use nodeport_lab::tools;
 
 /// `program`, to be run as root.
 pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
@@ -20,7 +19,14 @@ pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
     Ok(command)
 }
 
-/// The words that, put before a program, run it as root in a lab that tries out `nodeport`.
+/// `program`, to be run as root in a lab that tries out the binary `nodeport`.
+pub fn lab_command(program: impl AsRef<OsStr>, nodeport: &Path) -> Result<Command> {
+    let mut command = command(binary_assignment(nodeport))?;
+    command.arg(program);
+    Ok(command)
+}
+
+/// The words that, put before a program, do what [`lab_command`] does.
 pub fn lab_launcher(nodeport: &Path) -> Result<Vec<OsString>> {
     let mut words = launcher()?;
     words.push(binary_assignment(nodeport));
@@ -47,7 +53,7 @@ fn launcher() -> Result<Vec<OsString>> {
     }
     words.extend([
         "env".into(),
-        assignment("PATH", env::join_paths(setup::search_path()?)?),
+        assignment("PATH", env::join_paths(tools::search_path())?),
         assignment("NODEPORT_CACHE", cache_dir()?),
     ]);
     Ok(words)
@@ -63,7 +69,8 @@ fn binary_assignment(nodeport: &Path) -> OsString {
     assignment("NODEPORT_BIN", nodeport)
 }
 
-fn assignment(name: &str, value: impl AsRef<OsStr>) -> OsString {
+/// A word that makes `env` set a variable.
+pub fn assignment(name: &str, value: impl AsRef<OsStr>) -> OsString {
     let mut word = OsString::from(format!("{name}="));
     word.push(value);
     word

@@ -9,12 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use nodeport_lab::tools::require;
 
 use super::Suite;
-use crate::{
-    process::Run,
-    setup::{kernel::Kernel, locate},
-};
+use crate::{process::Run, setup::kernel::Kernel};
 
 /// The real programs, where busybox has none or a lesser one.
 const PROGRAMS: &[&str] = &[
@@ -57,7 +55,7 @@ pub fn build(kernel: &Kernel, suite: &Suite, scratch: &Path) -> Result<PathBuf> 
     let tree = Tree(scratch.join("root"));
     tree.add_busybox()?;
     for program in PROGRAMS {
-        tree.add_program(&locate(program)?, &Path::new("sbin").join(program))?;
+        tree.add_program(&require(program)?, &Path::new("sbin").join(program))?;
     }
     tree.add_program(&suite.nodeport, Path::new("sbin/nodeport"))?;
     for test in &suite.tests {
@@ -98,7 +96,7 @@ impl Tree {
     }
 
     fn add_busybox(&self) -> Result<()> {
-        let busybox = locate("busybox")?;
+        let busybox = require("busybox")?;
         self.add_program(&busybox, Path::new("bin/busybox"))?;
         // Busybox's own shell would run its applets in place of the real programs.
         self.add_program(Path::new("/bin/sh"), Path::new("bin/sh"))?;
@@ -112,7 +110,7 @@ impl Tree {
 
     fn add_modules(&self, kernel: &Kernel) -> Result<()> {
         let root = kernel.root.canonicalize()?;
-        let plan = Command::new(locate("modprobe")?)
+        let plan = Command::new(require("modprobe")?)
             .args(["--config", "/dev/null", "--show-depends", "--all"])
             .args(["--set-version", &kernel.release, "--dirname"])
             .arg(&root)

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nodeport_build::cache_dir;
+use nodeport_lab::tools;
 
 use super::apt;
 use crate::process::Run;
@@ -83,7 +84,7 @@ impl Kernel {
 
     /// Writes the index that modprobe needs for this kernel's modules under `root`.
     pub fn index_modules_in(&self, root: &Path) -> Result<()> {
-        Command::new(super::locate("depmod")?)
+        Command::new(tools::require("depmod")?)
             .arg("--basedir")
             .arg(root)
             .arg(&self.release)

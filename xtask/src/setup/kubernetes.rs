@@ -4,17 +4,16 @@ use std::{
     env::consts::ARCH,
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
+    path::Path,
     process::Command,
 };
 
 use anyhow::{Result, ensure};
-use nodeport_build::cache_dir;
+use nodeport_lab::tools::{KUBERNETES_VERSION as VERSION, kubernetes_prefix};
 
 use super::conda;
 use crate::process::{Run, step};
 
-const VERSION: &str = "1.34.3";
 const PROGRAMS: &[&str] = &[
     "kube-apiserver",
     "kube-controller-manager",
@@ -22,12 +21,8 @@ const PROGRAMS: &[&str] = &[
     "kubectl",
 ];
 
-pub fn prefix() -> Result<PathBuf> {
-    Ok(cache_dir()?.join(format!("kubernetes-{VERSION}")))
-}
-
 pub fn provide() -> Result<()> {
-    let folder = prefix()?.join("bin");
+    let folder = kubernetes_prefix()?.join("bin");
     let missing: Vec<_> = PROGRAMS
         .iter()
         .filter(|program| !folder.join(program).is_file() && !is_on_path(program))
@@ -38,7 +33,7 @@ pub fn provide() -> Result<()> {
     if conda::is_available() {
         let packages = ["client", "node", "server"];
         let packages = packages.map(|part| format!("kubernetes-{part}={VERSION}"));
-        return conda::create(&prefix()?, &packages);
+        return conda::create(&kubernetes_prefix()?, &packages);
     }
     let arch = match ARCH {
         "x86_64" => "amd64",

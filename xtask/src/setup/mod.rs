@@ -6,14 +6,12 @@ pub mod kernel;
 mod kubernetes;
 mod rust;
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use nodeport_build::cache_dir;
+use nodeport_lab::tools;
 
 use self::kernel::{Kernel, Series};
 pub use self::rust::{bpf_toolchain, linters};
@@ -71,29 +69,13 @@ pub fn guests(series: &[Series]) -> Result<Vec<Kernel>> {
     series.iter().copied().map(Kernel::provide).collect()
 }
 
-/// The cached tools, the user's PATH, and the system folders that only root's PATH has.
-pub fn search_path() -> Result<Vec<PathBuf>> {
-    let mut folders = vec![kubernetes::prefix()?.join("bin"), unpacked_programs()?];
-    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
-    folders.extend(["/usr/local/sbin", "/usr/sbin", "/sbin"].map(PathBuf::from));
-    Ok(folders)
+fn missing(wanted: &[Tool]) -> impl Iterator<Item = Tool> {
+    let absent = |(program, _): &Tool| tools::find(program).is_none();
+    wanted.iter().copied().filter(absent)
 }
 
-pub fn locate(program: &str) -> Result<PathBuf> {
-    search_path()?
-        .into_iter()
-        .map(|folder| folder.join(program))
-        .find(|path| path.is_file())
-        .with_context(|| format!("{program} is missing: run `cargo xtask setup`"))
-}
-
-fn missing(tools: &[Tool]) -> impl Iterator<Item = Tool> {
-    let absent = |(program, _): &Tool| locate(program).is_err();
-    tools.iter().copied().filter(absent)
-}
-
-fn install(tools: &[Tool]) -> Result<()> {
-    let mut packages: Vec<_> = missing(tools).map(|(_, package)| package).collect();
+fn install(wanted: &[Tool]) -> Result<()> {
+    let mut packages: Vec<_> = missing(wanted).map(|(_, package)| package).collect();
     packages.sort_unstable();
     packages.dedup();
     if packages.is_empty() {
@@ -102,19 +84,15 @@ fn install(tools: &[Tool]) -> Result<()> {
     apt::install(&packages)
 }
 
-fn unpacked_programs() -> Result<PathBuf> {
-    Ok(cache_dir()?.join("bin"))
-}
-
-fn unpack(tools: &[Tool]) -> Result<()> {
-    for (program, package) in missing(tools) {
+fn unpack(wanted: &[Tool]) -> Result<()> {
+    for (program, package) in missing(wanted) {
         let files = apt::unpack(package)?;
         let source = ["usr/bin", "bin"]
             .map(|folder| files.path().join(folder).join(program))
             .into_iter()
             .find(|path| path.is_file())
             .with_context(|| format!("the package {package} has no {program}"))?;
-        keep(&source, &unpacked_programs()?.join(program))?;
+        keep(&source, &tools::unpacked_programs()?.join(program))?;
     }
     Ok(())
 }

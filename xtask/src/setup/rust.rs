@@ -73,7 +73,7 @@ fn install_linker() -> Result<()> {
         "Building bpf-linker {BPF_LINKER_VERSION} into {}",
         prefix.display()
     ));
-    let path = iter::once(llvm.join("bin")).chain(super::search_path()?);
+    let path = iter::once(llvm.join("bin")).chain(nodeport_lab::tools::search_path());
     cargo::command("install")
         .arg(format!("bpf-linker@{BPF_LINKER_VERSION}"))
         .args(["--locked", "--no-default-features", "--features", LLVM])

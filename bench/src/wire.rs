@@ -1,0 +1,126 @@
+//! The far end of one of the node's NICs.
+//!
+//! ```text
+//! socket -> inject = feed -(XDP redirect)-> port = the node's uplink
+//!                             (XDP sink) <- port
+//! ```
+//!
+//! The redirect makes the node receive raw frames, as from a NIC, rather than socket buffers.
+
+use std::{
+    io::{ErrorKind, Read},
+    os::fd::AsRawFd,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap},
+    programs::{Xdp, XdpMode},
+};
+use nix::{
+    ifaddrs::getifaddrs,
+    net::if_::if_nametoindex,
+    sys::socket::{bind, setsockopt, sockopt::RcvBufForce},
+};
+use nodeport_lab::link::{self, Device};
+use socket2::{Domain, Socket, Type};
+
+use crate::napi::Receivers;
+
+/// The length of the sink's keys.
+const LONGEST_FRAME: usize = 84;
+const CAPTURE_BUFFER: usize = 4 << 20;
+
+/// One copy of the programs in `nodeport-ebpf`'s `wire`, attached for as long as it lives.
+pub struct Programs(Ebpf);
+
+impl Programs {
+    /// Sends every frame that arrives on `from` out of the device `to` in the same namespace.
+    pub fn redirect(object: &[u8], from: Device, to: &str) -> Result<Self> {
+        let mut programs = Self(Ebpf::load(object)?);
+        let index = from.namespace.enter(|| Ok(if_nametoindex(to)?))?;
+        Array::try_from(programs.map("TARGET")?)?.set(0, index, 0)?;
+        programs.attach("redirect", from)?;
+        Ok(programs)
+    }
+
+    fn attach(&mut self, name: &str, device: Device) -> Result<()> {
+        let program = self.0.program_mut(name);
+        let program: &mut Xdp = program.context("a wire program is missing")?.try_into()?;
+        program.load()?;
+        let attach = || Ok(program.attach(device.name, XdpMode::Driver)?);
+        device.namespace.enter(attach).map(drop)
+    }
+
+    fn map(&mut self, name: &str) -> Result<&mut aya::maps::Map> {
+        self.0.map_mut(name).context("a wire map is missing")
+    }
+}
+
+pub struct Wire {
+    pub receivers: Receivers,
+    programs: Programs,
+    inject: Socket,
+    capture: Socket,
+}
+
+impl Wire {
+    pub fn behind(port: Device, object: &[u8]) -> Result<Self> {
+        let [inject, feed] = ["i", "f"].map(|role| format!("{}{role}", port.name));
+        let [inject, feed] = [&inject, &feed].map(|name| port.namespace.device(name));
+        link::veth(inject, feed)?;
+        let mut programs = Programs::redirect(object, feed, port.name)?;
+        programs.attach("sink", port)?;
+
+        let capture = packet_socket(port, libc::ETH_P_ALL as u16)?;
+        capture.set_nonblocking(true)?;
+        setsockopt(&capture, RcvBufForce, &CAPTURE_BUFFER)?;
+        Ok(Self {
+            receivers: Receivers::start(port)?,
+            programs,
+            inject: packet_socket(inject, 0)?,
+            capture,
+        })
+    }
+
+    pub fn send(&self, frame: &[u8]) -> Result<()> {
+        self.inject.send(frame).context("cannot send a frame")?;
+        Ok(())
+    }
+
+    /// From now on the sink counts this frame, and no longer captures it.
+    pub fn expect(&mut self, frame: &[u8]) -> Result<()> {
+        let mut key = [0; LONGEST_FRAME];
+        key[..frame.len()].copy_from_slice(frame);
+        let mut expected: HashMap<_, [u8; LONGEST_FRAME], u8> =
+            self.programs.map("EXPECTED")?.try_into()?;
+        Ok(expected.insert(key, 0, 0)?)
+    }
+
+    pub fn counted(&mut self) -> Result<u64> {
+        Ok(Array::try_from(self.programs.map("COUNTED")?)?.get(&0, 0)?)
+    }
+
+    /// The next frame that arrived and was not expected.
+    pub fn captured(&mut self) -> Result<Option<Vec<u8>>> {
+        let mut frame = [0; 2 * LONGEST_FRAME];
+        match self.capture.read(&mut frame) {
+            Ok(length) => Ok(Some(frame[..length].to_vec())),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error).context("cannot capture a frame"),
+        }
+    }
+}
+
+fn packet_socket(device: Device, ether_type: u16) -> Result<Socket> {
+    device.namespace.enter(|| {
+        let protocol = i32::from(ether_type.to_be()).into();
+        let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol))?;
+        let address = getifaddrs()?
+            .filter(|entry| entry.interface_name == device.name)
+            .find_map(|entry| entry.address?.as_link_addr().copied());
+        bind(socket.as_raw_fd(), &address.context("no such device")?)?;
+        Ok(socket)
+    })
+}

@@ -1,0 +1,39 @@
+//! `cargo xtask run` and `cargo xtask bench`: build as the user, then hand over to root.
+
+use std::{env, ffi::OsString, os::unix::process::CommandExt, process::Command};
+
+use anyhow::{Context, Result};
+
+use crate::{cargo, root, setup};
+
+pub fn demo() -> Result<()> {
+    setup::lab()?;
+    let mut demo = root::lab_command(env::current_exe()?, &cargo::nodeport_to_run()?)?;
+    hand_over(demo.arg("demo"))
+}
+
+pub fn agent_on_this_host(arguments: &[OsString]) -> Result<()> {
+    let mut agent = root::command("env")?;
+    // Root's home is not where the user's kubeconfig is.
+    if env::var_os("KUBECONFIG").is_none()
+        && let Some(kubeconfig) = env::home_dir().map(|home| home.join(".kube/config"))
+        && kubeconfig.is_file()
+    {
+        agent.arg(root::assignment("KUBECONFIG", kubeconfig));
+    }
+    let agent = agent.arg(cargo::nodeport_to_run()?).arg("run");
+    hand_over(agent.args(arguments))
+}
+
+pub fn bench(arguments: &[OsString]) -> Result<()> {
+    setup::lab()?;
+    let nodeport = cargo::nodeport_to_run()?;
+    let mut bench = root::lab_command(cargo::release_binary("nodeport-bench")?, &nodeport)?;
+    let wire = nodeport_build::compile("wire", &cargo::bpf_target_dir()?)?;
+    hand_over(bench.arg("--wire-object").arg(wire).args(arguments))
+}
+
+/// Replaces this process, so that signals and the exit status need no passing on.
+fn hand_over(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot start {}", command.get_program().display()))
+}
