@@ -1,6 +1,11 @@
 //! The ways in which a node can forward.
 
-use nodeport_lab::{Mode, ProxyMode};
+use std::{any::Any, path::Path};
+
+use anyhow::Result;
+use nodeport_lab::{Agent, KubeProxy, Mode, Namespace, ProxyMode, Source};
+
+use crate::{topology::Target, wire::Programs};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {
@@ -31,6 +36,34 @@ impl Contender {
             Self::Nodeport(Mode::Tc) => "nodeport-tc",
             Self::Nodeport(Mode::Xdp) => "nodeport-xdp",
         }
+    }
+
+    /// Takes the names of the two uplinks, and returns what must be kept for it to run.
+    pub fn start(
+        self,
+        node: &Namespace,
+        [a, b]: [&str; 2],
+        kubeconfig: &Path,
+        programs: &[u8],
+    ) -> Result<Box<dyn Any>> {
+        Ok(match self {
+            Self::BareRedirect => Box::new([
+                Programs::redirect(programs, node.device(a), b)?,
+                Programs::redirect(programs, node.device(b), a)?,
+            ]),
+            Self::Routing => Box::new(()),
+            Self::KubeProxy(mode) => Box::new(KubeProxy::start(node, kubeconfig, mode)?),
+            Self::Nodeport(mode) => {
+                let agent = Agent::new(node, Source::Kubeconfig(kubeconfig.into()), mode);
+                agent.start(&["--uplinks", &format!("{a},{b}")])?;
+                Box::new(agent)
+            }
+        })
+    }
+
+    /// The bare redirect joins the two uplinks and nothing else.
+    pub fn reaches(self, target: Target) -> bool {
+        (self, target) != (Self::BareRedirect, Target::LocalBackends)
     }
 
     pub fn serves_node_ports(self) -> bool {

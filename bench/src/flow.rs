@@ -6,17 +6,19 @@ use std::{
 };
 
 use anyhow::Result;
-use nodeport_lab::{Addresses, Family, Protocol};
+use nodeport_lab::{Addresses, Family, Pod, Protocol};
 
 use crate::{
     frame::{Ends, Packet, Step},
-    rig::{BACKEND_PORT, NODE_PORT, Rig, Side, WIRE_MAC, backends},
+    rig::Rig,
+    topology::{Side, Target, WIRE_MAC},
 };
 
 /// Flows with consecutive numbers.
 pub struct Flows {
     family: Family,
     protocol: Protocol,
+    target: Target,
     /// Whether they are addressed to the node port, or else straight to a backend.
     translated: bool,
     first_number: u32,
@@ -37,13 +39,6 @@ pub struct Exchange {
     pub node_time: Duration,
 }
 
-pub fn sender(step: Step) -> Side {
-    match step {
-        Step::Open | Step::Request => Side::Clients,
-        Step::Accept | Step::Reply => Side::Backends,
-    }
-}
-
 impl Flows {
     /// Flows that the rig's node has not seen yet.
     pub fn new(
@@ -51,17 +46,18 @@ impl Flows {
         count: u32,
         family: Family,
         protocol: Protocol,
-        to_node_port: bool,
+        target: Target,
     ) -> Self {
         let first_number = rig.flows_made;
         rig.flows_made += count;
-        let translated = to_node_port && rig.contender.serves_node_ports();
-        let backends = backends();
+        let node_port = target
+            .node_port()
+            .filter(|_| rig.contender.serves_node_ports());
+        let pods = target.pods();
         let flow = |number: u32| {
-            let to = if translated {
-                Side::Clients.node_addresses().socket(family, NODE_PORT)
-            } else {
-                backends[number as usize % backends.len()].socket(family, BACKEND_PORT)
+            let to = match node_port {
+                Some(port) => Side::Clients.node_addresses().socket(family, port),
+                None => pods[number as usize % pods.len()].socket(family, Pod::PORT),
             };
             let (addresses, port) = client(number);
             let from = addresses.socket(family, port);
@@ -71,7 +67,8 @@ impl Flows {
         Self {
             family,
             protocol,
-            translated,
+            target,
+            translated: node_port.is_some(),
             first_number,
             flows: (first_number..rig.flows_made).map(flow).collect(),
         }
@@ -84,9 +81,9 @@ impl Flows {
                 source_mac: WIRE_MAC,
                 destination_mac: rig.next_hop(),
                 hop_limit: 64,
-                ends: match sender(step) {
-                    Side::Clients => flow.outer,
-                    Side::Backends => flow.inner?.reversed(),
+                ends: match step {
+                    Step::Open | Step::Request => flow.outer,
+                    Step::Accept | Step::Reply => flow.inner?.reversed(),
                 },
                 protocol: self.protocol,
                 step,
@@ -96,7 +93,7 @@ impl Flows {
         };
         let numbered = self.flows.iter().zip(self.first_number..);
         let sent: Vec<_> = numbered.filter_map(frame).collect();
-        let passage = rig.pass(sender(step), &sent)?;
+        let passage = rig.pass(self.target.path(step), &sent)?;
         let mut delivered = passage.captured;
         delivered.retain(|frame| Packet::parse(frame, step).is_some_and(|p| self.accept(&p)));
         Ok(Exchange {
@@ -118,10 +115,13 @@ impl Flows {
         let Ends { from, to } = packet.ends;
         match packet.step {
             Step::Open => {
-                let is_backend = |pod: &Addresses| pod.socket(self.family, BACKEND_PORT) == to;
+                let is_backend = |pod: &Addresses| pod.socket(self.family, Pod::PORT) == to;
                 let is_right = if self.translated {
-                    from.ip() == Side::Backends.node_addresses().of(self.family)
-                        && backends().iter().any(is_backend)
+                    let masqueraded =
+                        from.ip() == self.target.side().node_addresses().of(self.family);
+                    // A local backend's replies pass the node whatever the source.
+                    let kept = self.target == Target::LocalBackends && from == flow.outer.from;
+                    (masqueraded || kept) && self.target.pods().iter().any(is_backend)
                 } else {
                     packet.ends == flow.outer
                 };

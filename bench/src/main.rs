@@ -1,5 +1,6 @@
 //! Node CPU time per packet, for nodeport and for what it competes with, in one run.
 
+mod cluster;
 mod contender;
 mod flow;
 mod frame;
@@ -7,6 +8,7 @@ mod measure;
 mod napi;
 mod report;
 mod rig;
+mod topology;
 mod wire;
 
 use std::{
@@ -21,10 +23,11 @@ use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, builder::PossibleValuesParser};
 
 use crate::{
+    cluster::Cluster,
     contender::Contender,
     measure::{MEASURES, Measure, Trial},
     report::{Row, Table},
-    rig::{Cluster, Rig},
+    rig::Rig,
 };
 
 /// Measure node CPU time per packet, beside kube-proxy and the kernel's own floors
@@ -102,7 +105,10 @@ fn run(options: &Options) -> Result<()> {
 /// The contenders take turns, so that whatever else the machine does weighs on all alike.
 fn compare(measure: Measure, rigs: &mut [Rig], options: &Options) -> Result<Table> {
     let mut trials = Vec::new();
-    for rig in rigs {
+    for rig in rigs
+        .iter_mut()
+        .filter(|rig| rig.contender.reaches(measure.target))
+    {
         let label = format!("{}: {}", measure.name, rig.contender.name());
         progress(&label);
         trials.push(Trial::prepare(measure, rig, options.flows).context(label)?);

@@ -10,9 +10,10 @@ use nodeport_lab::{
 
 use crate::{
     contender::Contender,
-    flow::{Flows, sender},
+    flow::Flows,
     frame::Step::{self, Accept, Open, Reply, Request},
     rig::Rig,
+    topology::Target,
 };
 
 const PACKETS_PER_SAMPLE: usize = 40_000;
@@ -27,10 +28,9 @@ pub const MEASURES: &[Measure] = &[
     Measure::new("tcp4-reply", Tcp, V4, Reply),
     Measure::new("tcp6", Tcp, V6, Request),
     Measure::new("tcp6-reply", Tcp, V6, Reply),
-    Measure {
-        to_node_port: false,
-        ..Measure::new("foreign", Udp, V4, Request)
-    },
+    Measure::new("local", Tcp, V4, Request).towards(Target::LocalBackends),
+    Measure::new("local-reply", Tcp, V4, Reply).towards(Target::LocalBackends),
+    Measure::new("foreign", Udp, V4, Request).towards(Target::Foreign),
     // Last, because it leaves many flows in the contenders' tables.
     Measure::new("first-packet", Tcp, V4, Open),
 ];
@@ -42,8 +42,7 @@ pub struct Measure {
     pub family: Family,
     /// The packets that are timed.
     pub step: Step,
-    /// Otherwise the node only routes them.
-    pub to_node_port: bool,
+    pub target: Target,
 }
 
 impl Measure {
@@ -53,12 +52,16 @@ impl Measure {
             protocol,
             family,
             step,
-            to_node_port: true,
+            target: Target::RemoteBackends,
         }
     }
 
+    const fn towards(self, target: Target) -> Self {
+        Self { target, ..self }
+    }
+
     fn new_flows(self, rig: &mut Rig, count: u32) -> Flows {
-        Flows::new(rig, count, self.family, self.protocol, self.to_node_port)
+        Flows::new(rig, count, self.family, self.protocol, self.target)
     }
 }
 
@@ -108,7 +111,9 @@ impl<'a> Trial<'a> {
                 }
             }
             step => {
-                let passage = self.rig.pass(sender(step), &self.frames)?;
+                let passage = self
+                    .rig
+                    .pass(self.measure.target.path(step), &self.frames)?;
                 Sample {
                     node_time: passage.node_time,
                     sent: self.frames.len() as u64,
@@ -142,9 +147,9 @@ fn establish(measure: Measure, rig: &mut Rig, flow_count: u32) -> Result<Vec<Vec
         exchange(step)?;
     }
     let timed = exchange(measure.step)?;
-    let sink = rig.wire(sender(measure.step).other());
+    let [_, receiver] = measure.target.path(measure.step);
     for frame in &timed.delivered {
-        sink.expect(frame)?;
+        rig.wire(receiver).expect(frame)?;
     }
     let length = timed.sent.len().max(PACKETS_PER_SAMPLE);
     Ok(timed.sent.into_iter().cycle().take(length).collect())

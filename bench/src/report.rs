@@ -8,6 +8,7 @@ use crate::{
     contender::Contender,
     frame::Step,
     measure::{Measure, Sample},
+    topology::Target,
 };
 
 #[derive(Serialize)]
@@ -79,10 +80,10 @@ fn describe(measure: Measure, flows: u32) -> String {
         Step::Request => format!("requests on {flows} established flows"),
         Step::Reply => format!("replies on {flows} established flows"),
     };
-    let path = if measure.to_node_port {
-        "remote backends"
-    } else {
-        "not for a node port"
+    let path = match measure.target {
+        Target::RemoteBackends => "remote backends",
+        Target::LocalBackends => "local backends",
+        Target::Foreign => "not for a node port",
     };
     format!("{protocol} over {family}, {packets}, {path}")
 }

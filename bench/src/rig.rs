@@ -1,33 +1,22 @@
-//! A node for one contender, with a wire to the clients and a wire to the backends.
+//! A node for one contender, with a wire on each side.
 
 use std::{
     any::Any,
-    net::Ipv4Addr,
     process, thread,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use nodeport_lab::{
-    Addresses, Agent, Cluster as _, ControlPlane, Endpoint, KubeProxy, Namespace, Pod, Sandbox,
-    Service, Source, Subnet, link,
-};
+use nodeport_lab::{Addresses, Namespace, link};
 
 use crate::{
+    cluster::Cluster,
     contender::Contender,
     frame::Mac,
     napi::Receivers,
-    wire::{Programs, Wire},
+    topology::{GATEWAY, NODE, NODE_MAC, REMOTE_PODS, Side, WIRE_MAC},
+    wire::Wire,
 };
-
-pub const NODE_PORT: u16 = 30080;
-pub const BACKEND_PORT: u16 = Pod::PORT;
-pub const WIRE_MAC: Mac = [2, 0, 0, 0, 0, 2];
-const NODE_MAC: Mac = [2, 0, 0, 0, 0, 1];
-const API_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
-const REMOTE_PODS: Subnet = Subnet::new([10, 244, 200], [0xfd00, 0x244, 200]);
-const NODE: u8 = 1;
-const GATEWAY: u8 = 2;
 
 /// Fits the 256 slots of a veth's queue.
 const BURST: usize = 200;
@@ -35,108 +24,13 @@ const POLL: Duration = Duration::from_micros(100);
 /// After this, a frame that nothing is working on has been dropped.
 const LOSS_DELAY: Duration = Duration::from_millis(50);
 
-pub fn backends() -> [Addresses; 10] {
-    std::array::from_fn(|index| REMOTE_PODS.host(10 + index as u8))
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
-    Clients,
-    Backends,
-}
-
-impl Side {
-    const BOTH: [Self; 2] = [Self::Clients, Self::Backends];
-
-    pub fn other(self) -> Self {
-        match self {
-            Self::Clients => Self::Backends,
-            Self::Backends => Self::Clients,
-        }
-    }
-
-    pub fn node_addresses(self) -> Addresses {
-        self.subnet().host(NODE)
-    }
-
-    fn subnet(self) -> Subnet {
-        match self {
-            Self::Clients => Subnet::new([192, 0, 2], [0x2001, 0xdb8, 0]),
-            Self::Backends => Subnet::new([198, 51, 100], [0x2001, 0xdb8, 1]),
-        }
-    }
-}
-
-/// The API server that every contender watches, with the one Service.
-pub struct Cluster {
-    namespace: Namespace,
-    control_plane: ControlPlane,
-}
-
-impl Cluster {
-    pub fn start() -> Result<Self> {
-        let namespace = Sandbox::new()?.namespace("control")?;
-        namespace.ip(&format!("address add {API_ADDRESS} dev lo"))?;
-        let control_plane = ControlPlane::start(&namespace, API_ADDRESS)?;
-        let endpoints = backends().map(|addresses| Endpoint::new(addresses, "elsewhere"));
-        let service = Service::new("bench", NODE_PORT).endpoints(endpoints);
-        control_plane.server.api.apply(&service)?;
-        Ok(Self {
-            namespace,
-            control_plane,
-        })
-    }
-
-    /// Registers a node, and gives it a link of its own to the API server.
-    fn admit(&self, node: &Namespace, number: u8) -> Result<()> {
-        let subnet = Subnet::new(
-            [172, 16, number],
-            [0x2001, 0xdb8, 0x100 + u16::from(number)],
-        );
-        let port = format!("node{number}");
-        let (near, far) = (node.device("api"), self.namespace.device(&port));
-        link::veth(near, far)?;
-        near.add_addresses(subnet.host_cidrs(NODE))?;
-        far.add_addresses(subnet.host_cidrs(GATEWAY))?;
-        let gateway = subnet.host(GATEWAY).v4;
-        node.ip(&format!("route add {API_ADDRESS} via {gateway}"))?;
-        let pods = Subnet::new([10, 244, number], [0xfd00, 0x244, number.into()]);
-        let addresses = Side::Clients.node_addresses();
-        self.control_plane
-            .register_node(node.name(), addresses, pods, "bench")
-    }
-
-    /// Returns what must be kept for the contender to go on forwarding.
-    fn start_contender(
-        &self,
-        contender: Contender,
-        node: &Namespace,
-        [a, b]: &[String; 2],
-        programs: &[u8],
-    ) -> Result<Box<dyn Any>> {
-        let kubeconfig = &self.control_plane.server.kubeconfig;
-        Ok(match contender {
-            Contender::BareRedirect => Box::new([
-                Programs::redirect(programs, node.device(a), b)?,
-                Programs::redirect(programs, node.device(b), a)?,
-            ]),
-            Contender::Routing => Box::new(()),
-            Contender::KubeProxy(mode) => Box::new(KubeProxy::start(node, kubeconfig, mode)?),
-            Contender::Nodeport(mode) => {
-                let agent = Agent::new(node, Source::Kubeconfig(kubeconfig.clone()), mode);
-                agent.start(&["--uplinks", &format!("{a},{b}")])?;
-                Box::new(agent)
-            }
-        })
-    }
-}
-
 pub struct Rig {
     pub contender: Contender,
     /// How many flows have been made up for it.
     pub flows_made: u32,
-    wires: [Wire; 2],
-    node_receivers: [Receivers; 2],
+    /// In the order of [`Side::ALL`].
+    wires: Vec<Wire>,
+    node_receivers: Vec<Receivers>,
     _forwarder: Box<dyn Any>,
     _namespaces: [Namespace; 2],
 }
@@ -156,34 +50,31 @@ impl Rig {
             .iter()
             .take_while(|&&c| c != contender)
             .count() as u8;
-        let sandbox = cluster.namespace.sandbox();
-        let node = sandbox.namespace(contender.name())?;
-        let outside = sandbox.namespace("wires")?;
-        outside.sysctl("ipv6/conf/default/disable_ipv6", "1")?;
+        let node = cluster.new_node(number)?;
         node.enable_forwarding()?;
-        cluster.admit(&node, number)?;
+        let outside = node.sandbox().namespace("wires")?;
+        outside.sysctl("ipv6/conf/default/disable_ipv6", "1")?;
 
         // Unique on the machine, and short enough to stand whole in a thread's name.
-        let names = |letters: [char; 2]| {
-            letters.map(|letter| format!("{letter}{number}{:x}", process::id()))
-        };
-        let (uplinks, ports) = (names(['m', 'n']), names(['v', 'w']));
-        for side in Side::BOTH {
-            let uplink = node.device(&uplinks[side as usize]);
-            plug_in(side, uplink, outside.device(&ports[side as usize]))?;
+        let name = |letter: char| format!("{letter}{number}{:x}", process::id());
+        let (devices, ports) = (['c', 'n', 'p'].map(name), ['x', 'y', 'z'].map(name));
+        let mut wires = Vec::new();
+        for side in Side::ALL {
+            let port = outside.device(&ports[side as usize]);
+            plug_in(side, node.device(&devices[side as usize]), port)?;
+            wires.push(Wire::behind(port, programs)?);
         }
         node.default_route(Side::Clients.subnet().host(GATEWAY))?;
-        node.route(REMOTE_PODS.cidrs(), Side::Backends.subnet().host(GATEWAY))?;
-        let wire = |index: usize| Wire::behind(outside.device(&ports[index]), programs);
-        let wires = [wire(0)?, wire(1)?];
+        node.route(REMOTE_PODS.cidrs(), Side::OtherNodes.subnet().host(GATEWAY))?;
 
-        let forwarder = cluster.start_contender(contender, &node, &uplinks, programs)?;
-        let receivers = |index: usize| Receivers::start(node.device(&uplinks[index]));
+        let uplinks = [Side::Clients, Side::OtherNodes].map(|side| &*devices[side as usize]);
+        let forwarder = contender.start(&node, uplinks, cluster.kubeconfig(), programs)?;
+        let receivers = |name: &String| Receivers::start(node.device(name));
         Ok(Self {
             contender,
             flows_made: 0,
             wires,
-            node_receivers: [receivers(0)?, receivers(1)?],
+            node_receivers: devices.iter().map(receivers).collect::<Result<_>>()?,
             _forwarder: forwarder,
             _namespaces: [node, outside],
         })
@@ -202,8 +93,7 @@ impl Rig {
     }
 
     /// Sends frames in bursts, each once the one before has come out on the other side.
-    pub fn pass(&mut self, from: Side, frames: &[Vec<u8>]) -> Result<Passage> {
-        let to = from.other();
+    pub fn pass(&mut self, [from, to]: [Side; 2], frames: &[Vec<u8>]) -> Result<Passage> {
         while self.wire(to).captured()?.is_some() {}
         let (time_before, counted_before) = (self.node_time()?, self.wire(to).counted()?);
         let mut captured = Vec::new();
@@ -247,17 +137,23 @@ impl Rig {
     }
 }
 
-fn plug_in(side: Side, uplink: link::Device, port: link::Device) -> Result<()> {
+fn plug_in(side: Side, device: link::Device, port: link::Device) -> Result<()> {
     let spell = |mac: Mac| mac.map(|byte| format!("{byte:02x}")).join(":");
-    link::veth(uplink, port)?;
-    uplink.set(&format!("address {}", spell(NODE_MAC)))?;
+    link::veth(device, port)?;
+    device.set(&format!("address {}", spell(NODE_MAC)))?;
     port.set(&format!("address {}", spell(WIRE_MAC)))?;
-    uplink.add_addresses(side.subnet().host_cidrs(NODE))?;
+    device.add_addresses(side.subnet().host_cidrs(NODE))?;
     // GRO gives a veth NAPI, without which it cannot receive a redirected frame.
-    uplink.offload("gro on")?;
-    let neighbours = side.subnet().host(GATEWAY).both().map(|gateway| {
-        let (mac, name) = (spell(WIRE_MAC), uplink.name);
-        format!("neighbour replace {gateway} lladdr {mac} dev {name} nud permanent")
-    });
-    uplink.namespace.ip(&neighbours.join("\n"))
+    device.offload("gro on")?;
+    let neighbours = side
+        .neighbours()
+        .into_iter()
+        .flat_map(Addresses::both)
+        .map(|neighbour| {
+            let (mac, name) = (spell(WIRE_MAC), device.name);
+            format!("neighbour replace {neighbour} lladdr {mac} dev {name} nud permanent")
+        });
+    device
+        .namespace
+        .ip(&neighbours.collect::<Vec<_>>().join("\n"))
 }

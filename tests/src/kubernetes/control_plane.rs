@@ -69,6 +69,11 @@ impl ControlPlane {
         })
     }
 
+    /// The file that the kubeconfigs trust, as processes in the sandbox name it.
+    pub fn certificate(&self) -> PathBuf {
+        scratch("api.crt").into()
+    }
+
     /// Starts another API server on the same etcd.
     pub fn add_server(&self, port: u16) -> Result<ApiServer> {
         let address = SocketAddr::new(self.server.address.ip(), port);
