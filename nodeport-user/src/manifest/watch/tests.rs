@@ -38,13 +38,13 @@ struct Folder {
 
 impl Folder {
     /// Watches `live`, which holds `a.yaml`.
-    fn new() -> Self {
+    async fn new() -> Self {
         let root = TempDir::new().unwrap();
         fs::create_dir(root.path().join("live")).unwrap();
         let watch = FolderWatch::new(&root.path().join("live")).unwrap();
         let mut folder = Self { root, watch };
         folder.write("live/a.yaml", "one");
-        assert_eq!(folder.changes(), ["a.yaml=one"]);
+        folder.expect(&["a.yaml=one"]).await;
         folder
     }
 
@@ -67,15 +67,19 @@ impl Folder {
     }
 
     /// The kernel queues an event before the call that caused it returns, so nothing need wait.
-    fn changes(&mut self) -> Vec<String> {
-        summary(
-            self.watch
-                .next()
-                .now_or_never()
-                .transpose()
-                .unwrap()
-                .unwrap_or_default(),
-        )
+    fn expect_quiet(&mut self) {
+        let changes = self.watch.next().now_or_never();
+        assert!(changes.is_none(), "{changes:?}");
+    }
+
+    /// Waits, since a child that another test is starting can hold a file open a little longer.
+    async fn expect(&mut self, sorted: &[&str]) {
+        let mut changes = Vec::new();
+        while changes.len() < sorted.len() {
+            changes.extend(self.awaited_changes().await);
+        }
+        changes.sort();
+        assert_eq!(changes, sorted);
     }
 
     async fn awaited_changes(&mut self) -> Vec<String> {
@@ -103,33 +107,33 @@ fn a_missing_folder_is_an_error() {
 
 #[tokio::test]
 async fn only_files_whose_content_changed_are_reported() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     folder.write("live/a.yaml", "one");
     folder.write("live/b.yml", "two");
-    assert_eq!(folder.changes(), ["b.yml=two"]);
+    folder.expect(&["b.yml=two"]).await;
     folder.rename("live/b.yml", "live/c.yaml");
-    assert_eq!(folder.changes(), ["b.yml=", "c.yaml=two"]);
+    folder.expect(&["b.yml=", "c.yaml=two"]).await;
     fs::write(folder.path("live/c.yaml"), "a: [").unwrap();
     fs::remove_file(folder.path("live/a.yaml")).unwrap();
-    assert_eq!(folder.changes(), ["a.yaml=", "c.yaml!"]);
+    folder.expect(&["a.yaml=", "c.yaml!"]).await;
 }
 
 #[tokio::test]
 async fn a_file_is_not_read_until_its_writer_closes_it() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     for name in ["a.yaml", "b.yaml"] {
         let mut file = File::create(folder.path("live").join(name)).unwrap();
-        assert_eq!(folder.changes(), [""; 0]);
+        folder.expect_quiet();
         file.write_all(service("two").as_bytes()).unwrap();
-        assert_eq!(folder.changes(), [""; 0]);
+        folder.expect_quiet();
         drop(file);
-        assert_eq!(folder.awaited_changes().await, [format!("{name}=two")]);
+        folder.expect(&[&format!("{name}=two")]).await;
     }
 }
 
 #[tokio::test]
 async fn rapid_rewrites_never_show_an_empty_file() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     let path = folder.path("live/a.yaml");
     let writer = std::thread::spawn(move || {
         for round in 0..=2000 {
@@ -148,7 +152,7 @@ async fn rapid_rewrites_never_show_an_empty_file() {
 
 #[tokio::test]
 async fn temporary_files_and_pipes_are_ignored_and_a_rename_counts() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     for name in [
         ".a.yaml.swp",
         ".#a.yaml",
@@ -164,67 +168,67 @@ async fn temporary_files_and_pipes_are_ignored_and_a_rename_counts() {
         nix::sys::stat::Mode::S_IRWXU,
     )
     .unwrap();
-    assert_eq!(folder.changes(), [""; 0]);
+    folder.expect_quiet();
     folder.rename("live/a.yaml.tmp", "live/a.yaml");
-    assert_eq!(folder.changes(), ["a.yaml=two"]);
+    folder.expect(&["a.yaml=two"]).await;
 }
 
 #[tokio::test]
 async fn a_config_map_swap_is_followed() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     folder.write("live/..v1/b.yaml", "two");
     folder.link("live/..data", "..v1");
     symlink("..data/b.yaml", folder.path("live/b.yaml")).unwrap();
-    assert_eq!(folder.changes(), ["b.yaml=two"]);
+    folder.expect(&["b.yaml=two"]).await;
     folder.write("live/..v2/b.yaml", "three");
     folder.link("live/..data", "..v2");
-    assert_eq!(folder.changes(), ["b.yaml=three"]);
+    folder.expect(&["b.yaml=three"]).await;
     fs::remove_dir_all(folder.path("live/..v1")).unwrap();
-    assert_eq!(folder.changes(), [""; 0]);
+    folder.expect_quiet();
 }
 
 #[tokio::test]
 async fn a_links_target_is_followed_outside_the_folder() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     folder.link("live/b.yaml", "../store/b.txt");
-    assert_eq!(folder.changes(), ["b.yaml!"]);
+    folder.expect(&["b.yaml!"]).await;
     for name in ["two", "three"] {
         folder.write("store/b.txt", name);
-        assert_eq!(folder.changes(), [format!("b.yaml={name}")]);
+        folder.expect(&[&format!("b.yaml={name}")]).await;
     }
     fs::hard_link(folder.path("store/b.txt"), folder.path("live/c.yaml")).unwrap();
-    assert_eq!(folder.changes(), ["c.yaml=three"]);
+    folder.expect(&["c.yaml=three"]).await;
 }
 
 #[tokio::test]
 async fn a_lost_folder_keeps_its_files_until_a_new_one_has_some() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     fs::remove_dir_all(folder.path("live")).unwrap();
-    assert_eq!(folder.changes(), ["live!"]);
+    folder.expect(&["live!"]).await;
     fs::create_dir(folder.path("live")).unwrap();
-    assert_eq!(folder.changes(), [""; 0]);
+    folder.expect_quiet();
     folder.write("live/b.yaml", "two");
-    assert_eq!(folder.changes(), ["live=", "a.yaml=", "b.yaml=two"]);
+    folder.expect(&["a.yaml=", "b.yaml=two", "live="]).await;
 }
 
 #[tokio::test]
 async fn a_folder_replaced_by_rename_or_link_is_watched_again() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     folder.write("v2/a.yaml", "two");
     folder.write("v3/a.yaml", "three");
     folder.rename("live", "v1");
     folder.link("live", "v2");
-    assert_eq!(folder.changes(), ["a.yaml=two"]);
+    folder.expect(&["a.yaml=two"]).await;
     folder.link("live", "v3");
-    assert_eq!(folder.changes(), ["a.yaml=three"]);
+    folder.expect(&["a.yaml=three"]).await;
     folder.write("v2/b.yaml", "old");
     folder.write("v3/c.yaml", "new");
-    assert_eq!(folder.changes(), ["c.yaml=new"]);
+    folder.expect(&["c.yaml=new"]).await;
 }
 
 #[tokio::test]
 async fn changes_lost_in_a_queue_overflow_are_found() {
-    let mut folder = Folder::new();
+    let mut folder = Folder::new().await;
     let limit = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
     // Equal events in a row would be merged.
     let mut noise = ["live/x", "live/y"].map(|name| File::create(folder.path(name)).unwrap());
@@ -232,5 +236,5 @@ async fn changes_lost_in_a_queue_overflow_are_found() {
         noise[event % 2].write_all(b".").unwrap();
     }
     folder.rename("live/a.yaml", "live/b.yaml");
-    assert_eq!(folder.changes(), ["a.yaml=", "b.yaml=one"]);
+    folder.expect(&["a.yaml=", "b.yaml=one"]).await;
 }
