@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    commands::{Common, Outcome},
+    commands::{self, Common, Outcome},
     output::{self, printable},
 };
 
@@ -24,6 +24,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Test manifests' node ports before they are applied
+    Check(commands::check::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -54,8 +56,9 @@ fn execute(Cli { command, common }: Cli) -> Result<Outcome> {
     outcome
 }
 
-async fn dispatch(command: Command, _common: &Common) -> Result<Outcome> {
+async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
     match command {
+        Command::Check(args) => commands::check::run(common, args).await,
         Command::Completions { shell } => print_completions(shell),
     }
 }

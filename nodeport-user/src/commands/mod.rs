@@ -1,5 +1,7 @@
 //! The subcommands, one to a file, and what they all accept.
 
+pub mod check;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};

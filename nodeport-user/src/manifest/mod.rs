@@ -24,6 +24,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use crate::output::printable;
 
 pub use files::{find_files, read_file, read_stream};
+pub use rules::parse_label;
 pub use watch::{FileChange, FolderWatch};
 
 /// The namespace of an object that names none, unless the caller says otherwise.

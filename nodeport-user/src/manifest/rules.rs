@@ -25,6 +25,19 @@ pub(super) fn check(object: &Object, source: &Tree) -> Result<(), Fault> {
     }
 }
 
+/// Accepts what Kubernetes accepts as the name of a Service or a namespace.
+pub fn parse_label(name: &str) -> Result<String, String> {
+    let is_valid = (1..=MAX_LABEL_LENGTH).contains(&name.len())
+        && name.trim_matches('-') == name
+        && name
+            .bytes()
+            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    is_valid.then(|| name.to_owned()).ok_or_else(|| {
+        let rule = format!("use up to {MAX_LABEL_LENGTH} lower-case letters, digits and inner '-'");
+        format!("{} is not a valid name; {rule}", quoted(name))
+    })
+}
+
 struct Rules<'a> {
     source: &'a Tree,
 }
@@ -152,19 +165,9 @@ impl Rules<'_> {
     }
 
     fn label(&self, field: &str, name: &str) -> Result<(), Fault> {
-        let is_valid = name.len() <= MAX_LABEL_LENGTH
-            && name.trim_matches('-') == name
-            && name
-                .bytes()
-                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-        if is_valid {
-            return Ok(());
-        }
-        let rule = format!("use up to {MAX_LABEL_LENGTH} lower-case letters, digits and inner '-'");
-        Err(self.fault(
-            field,
-            &format!("{} is not a valid name; {rule}", quoted(name)),
-        ))
+        parse_label(name)
+            .map(drop)
+            .map_err(|cause| self.fault(field, &cause))
     }
 
     fn port(&self, field: &str, port: Option<i32>) -> Result<(), Fault> {

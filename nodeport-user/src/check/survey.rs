@@ -1,0 +1,96 @@
+//! Asks the cluster about the ports in the input.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use futures::future::join_all;
+
+use super::Input;
+use crate::allocation::{Cluster, KnownRange, Owners, Probe};
+
+/// How many namespaces to try for one in which a dry run is allowed.
+const PROBE_NAMESPACES: usize = 4;
+
+pub struct Survey {
+    pub(super) owners: Owners,
+    /// `None` if Services were listed everywhere, else the namespaces in which they were.
+    pub(super) listed_only: Option<BTreeSet<String>>,
+    /// For the ports without a known owner.
+    pub(super) probes: BTreeMap<u16, Probe>,
+}
+
+impl Survey {
+    /// Fails if the API server does not answer, or lets us neither list Services nor probe.
+    pub async fn take(
+        cluster: &Cluster,
+        input: &Input,
+        range: impl Future<Output = KnownRange>,
+    ) -> Result<Self> {
+        let (survey, KnownRange { range, .. }) = futures::join!(Self::list(cluster, input), range);
+        let mut survey = survey?;
+        let mut ports = input.ports();
+        ports.retain(|&port| survey.owners.of(port).is_empty());
+        // A replacement that is suggested must not be a leaked port itself.
+        if let Some(band) = range.static_band() {
+            ports.extend(
+                band.ports()
+                    .filter(|&port| survey.owners.of(port).is_empty()),
+            );
+        }
+        let probes = probe(cluster, input, ports.into_iter().collect()).await;
+        if survey.listed_only.as_ref().is_some_and(BTreeSet::is_empty)
+            && probes
+                .values()
+                .all(|probe| matches!(probe, Probe::Unknown(_)))
+            && let Some(Probe::Unknown(reason)) = probes.values().next()
+        {
+            bail!("may neither list Services nor create one in a dry run: {reason}");
+        }
+        // A Service created since the list would pass for a leak.
+        if probes.values().any(|probe| *probe == Probe::Taken) {
+            survey = Self::list(cluster, input).await?;
+        }
+        Ok(Self { probes, ..survey })
+    }
+
+    async fn list(cluster: &Cluster, input: &Input) -> Result<Self> {
+        let (owners, listed_only) = match cluster.owners(None).await {
+            Ok(owners) => (owners, None),
+            Err(error) if Cluster::is_unreachable(&error) => return Err(error),
+            // A pipeline often has rights in its own namespaces only.
+            Err(_) => {
+                let namespaces = input.namespaces();
+                let lists =
+                    join_all(namespaces.iter().map(|name| cluster.owners(Some(name)))).await;
+                let (mut owners, mut listed) = (Owners::default(), BTreeSet::new());
+                for (namespace, list) in namespaces.into_iter().zip(lists) {
+                    if let Ok(list) = list {
+                        owners.extend(list.iter().cloned());
+                        listed.insert(namespace.to_owned());
+                    }
+                }
+                (owners, Some(listed))
+            }
+        };
+        Ok(Self {
+            owners,
+            listed_only,
+            probes: BTreeMap::new(),
+        })
+    }
+}
+
+/// The allocator is one for the cluster, so any namespace will do. The input's may not exist yet.
+async fn probe(cluster: &Cluster, input: &Input, mut ports: Vec<u16>) -> BTreeMap<u16, Probe> {
+    let default = cluster.default_namespace();
+    let others = input
+        .namespaces()
+        .into_iter()
+        .filter(|&name| name != default);
+    let mut probes = BTreeMap::new();
+    for namespace in [default].into_iter().chain(others).take(PROBE_NAMESPACES) {
+        probes.extend(cluster.probe_all(namespace, &ports).await);
+        ports.retain(|port| matches!(probes[port], Probe::Unknown(_)));
+    }
+    probes
+}

@@ -1,0 +1,110 @@
+//! `nodeport check`: will these manifests' node ports be accepted, and do they collide?
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::FutureExt;
+
+use super::{Common, Outcome};
+use crate::allocation::{Cluster, RangeFlag};
+use crate::check::{Input, Judge, Survey};
+use crate::manifest::{self, DEFAULT_NAMESPACE};
+use crate::output::FormatFlag;
+use crate::ports::{DEFAULT_LISTEN_PORT, DEFAULT_RESERVED_PORTS, PortSet};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A manifest, a folder of them, or - for standard input; may be repeated
+    #[arg(short = 'f', long = "filename", value_name = "FILE|DIR|-", env = "NODEPORT_FILENAME", required = true, num_args = 1..)]
+    sources: Vec<PathBuf>,
+
+    /// The namespace of objects that name none [default: as kubectl; offline, default]
+    #[arg(short, long, value_name = "NAME", env = "NODEPORT_NAMESPACE", value_parser = manifest::parse_label)]
+    namespace: Option<String>,
+
+    /// Check only what needs no cluster
+    #[arg(long, env = "NODEPORT_OFFLINE", value_parser = clap::builder::BoolishValueParser::new())]
+    offline: bool,
+
+    /// Exit with status 1 on warnings too
+    #[arg(long, env = "NODEPORT_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
+    strict: bool,
+
+    #[command(flatten)]
+    range: RangeFlag,
+
+    /// Ports that the agent never captures
+    #[arg(
+        long,
+        value_name = "LIST",
+        env = "NODEPORT_RESERVED_PORTS",
+        default_value_t = default_reserved_ports()
+    )]
+    reserved_ports: PortSet,
+
+    #[command(flatten)]
+    output: FormatFlag,
+}
+
+fn default_reserved_ports() -> PortSet {
+    let mut ports: PortSet = DEFAULT_RESERVED_PORTS
+        .parse()
+        .expect("the default is a valid list");
+    ports.insert(DEFAULT_LISTEN_PORT);
+    ports
+}
+
+pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
+    let connection = match args.offline {
+        true => Ok(None),
+        false => common.kube_config().await.and_then(Cluster::new).map(Some),
+    };
+    let cluster = connection.as_ref().ok().and_then(Option::as_ref);
+    let namespace = args
+        .namespace
+        .as_deref()
+        .or(cluster.map(Cluster::default_namespace));
+    let input = read(&args.sources, namespace.unwrap_or(DEFAULT_NAMESPACE))?;
+
+    let range = args.range.resolve(cluster).shared();
+    let survey = match cluster {
+        Some(cluster) => Survey::take(cluster, &input, range.clone()).await.map(Some),
+        None => Ok(None),
+    };
+    let judge = Judge {
+        input: &input,
+        range: range.await,
+        reserved: &args.reserved_ports,
+        survey: survey.as_ref().ok().and_then(Option::as_ref),
+    };
+    let report = judge.report();
+    args.output.print(&report, ToString::to_string)?;
+
+    connection
+        .and(survey)
+        .context("whether the ports are taken is unknown (--offline checks without a cluster)")?;
+    Ok(if report.fails(args.strict) {
+        Outcome::Finding
+    } else {
+        Outcome::Fine
+    })
+}
+
+/// Reports every file that cannot be read, so that one run is enough to mend them.
+fn read(sources: &[PathBuf], namespace: &str) -> Result<Input> {
+    let mut input = Input::read(sources, namespace);
+    if let Some(last) = input.errors.pop() {
+        for error in &input.errors {
+            // The last error still sets the exit status if standard error is closed.
+            _ = writeln!(std::io::stderr(), "nodeport: {error}");
+        }
+        bail!(last);
+    }
+    // A failed `helm template` in a pipe must not pass for a clean result.
+    ensure!(
+        input.objects > 0,
+        "the input holds no Kubernetes objects; in folders, only .yaml, .yml and .json files count"
+    );
+    Ok(input)
+}
