@@ -11,7 +11,11 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{CommandExt, Family, Namespace, Process, Protocol, Sandbox, Subnet, tools};
+use crate::{
+    CommandExt, Family, Namespace, Process, Protocol, Sandbox, Subnet,
+    pins::{self, BpfObject},
+    tools,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -170,6 +174,13 @@ impl Agent {
             serde_json::from_str(&bpftool.arg(self.pin_dir().join(map)).read()?)?;
         let decoded = |entry: Value| entry.get("formatted").cloned().unwrap_or(entry);
         Ok(entries.into_iter().map(decoded).collect())
+    }
+
+    /// Every map, program and link that is pinned, of which there must be some.
+    pub fn pinned_objects(&self) -> Result<Vec<BpfObject>> {
+        let objects = pins::objects_under(&self.namespace, &self.pin_dir())?;
+        ensure!(!objects.is_empty(), "nothing is pinned");
+        Ok(objects)
     }
 
     fn process(&self) -> MutexGuard<'_, Option<Process>> {

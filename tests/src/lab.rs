@@ -1,6 +1,9 @@
 //! The whole cluster.
 
-use std::ops::Deref;
+use std::{
+    ops::Deref,
+    sync::atomic::{AtomicU16, Ordering},
+};
 
 use anyhow::{Context, Result};
 
@@ -10,6 +13,8 @@ use crate::{
 };
 
 const CONTROL_PLANE_HOST: u8 = 10;
+/// The ports below are left for callers to pick by hand.
+const FIRST_FRESH_PORT: u16 = 30_100;
 
 /// Where the lab keeps its Services.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +35,7 @@ pub struct LabOptions<'a> {
     pub agent_flags: &'a [&'a str],
     /// Runs kube-proxy on each node.
     pub kube_proxy: Option<ProxyMode>,
+    pub kube_proxy_flags: &'a [&'a str],
 }
 
 /// A [`Network`], which it dereferences to, and the programs that run on it.
@@ -38,6 +44,7 @@ pub struct Lab {
     pub agents: Vec<Agent>,
     /// One for each node, or none.
     pub kube_proxies: Vec<KubeProxy>,
+    next_node_port: AtomicU16,
     store: Store,
     network: Network,
     pub sandbox: Sandbox,
@@ -63,13 +70,16 @@ impl Lab {
         let mut lab = Self {
             agents: Vec::new(),
             kube_proxies: Vec::new(),
+            next_node_port: AtomicU16::new(FIRST_FRESH_PORT),
             store,
             network,
             sandbox,
         };
         if let Some(mode) = options.kube_proxy {
             let kubeconfig = &lab.control_plane()?.server.kubeconfig;
-            let start = |node: &Node| KubeProxy::start(&node.namespace, kubeconfig, mode);
+            let start = |node: &Node| {
+                KubeProxy::start_with(&node.namespace, kubeconfig, mode, options.kube_proxy_flags)
+            };
             lab.kube_proxies = lab.nodes.iter().map(start).collect::<Result<_>>()?;
         }
         if let Some(mode) = options.agents {
@@ -97,6 +107,11 @@ impl Lab {
             },
         };
         Agent::new(&node.namespace, source, mode)
+    }
+
+    /// A node port that nobody else has been given, so that tests can share a lab.
+    pub fn fresh_node_port(&self) -> u16 {
+        self.next_node_port.fetch_add(1, Ordering::Relaxed)
     }
 
     /// Applies and deletes objects, whichever the feed.

@@ -14,6 +14,7 @@ pub mod lab;
 pub mod link;
 pub mod namespace;
 pub mod network;
+pub mod pins;
 pub mod process;
 pub mod sandbox;
 pub mod tools;

@@ -27,11 +27,13 @@ use crate::{
 };
 
 /// A new namespace copies some of the machine's IPv4 settings, so state those that matter.
-const SETTINGS: [(&str, &str); 8] = [
+const SETTINGS: [(&str, &str); 9] = [
     ("ipv4/ip_forward", "0"),
     ("ipv4/conf/all/rp_filter", "0"),
     ("ipv4/conf/default/rp_filter", "0"),
     ("ipv4/icmp_ratemask", "0"),
+    // A closed socket keeps its namespace alive for as long as it retransmits.
+    ("ipv4/tcp_orphan_retries", "2"),
     ("ipv6/icmp/ratelimit", "0"),
     ("ipv6/conf/all/accept_dad", "0"),
     ("ipv6/conf/default/accept_dad", "0"),

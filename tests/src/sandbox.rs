@@ -1,12 +1,14 @@
 //! A private mount namespace with a scratch tmpfs and a bpffs.
 
 use std::{
-    fmt::Write,
     fs::{self, File},
     os::fd::AsRawFd,
     path::{Path, PathBuf},
     process,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
 };
 
@@ -28,6 +30,7 @@ pub struct Sandbox(Arc<Mounts>);
 struct Mounts {
     namespace: File,
     root: File,
+    logs_printed: AtomicBool,
 }
 
 impl Sandbox {
@@ -52,6 +55,7 @@ impl Sandbox {
             Ok(Self(Arc::new(Mounts {
                 namespace: File::open("/proc/thread-self/ns/mnt")?,
                 root: File::open("/")?,
+                logs_printed: AtomicBool::new(false),
             })))
         })
     }
@@ -77,9 +81,10 @@ impl Sandbox {
         Ok(inside)
     }
 
-    /// The end of the log of every process started here.
-    pub fn logs(&self) -> String {
-        self.0.logs()
+    /// Prints the end of the log of every process started here.
+    pub fn print_logs(&self) {
+        self.0.logs_printed.store(true, Ordering::Relaxed);
+        self.0.print_logs();
     }
 
     /// Moves the calling thread, for good, into a mount namespace that starts as a copy of this.
@@ -95,22 +100,24 @@ impl Mounts {
         descriptor_path(&self.root).join(inside.strip_prefix("/").unwrap_or(inside))
     }
 
-    fn logs(&self) -> String {
+    fn print_logs(&self) {
         let entries = fs::read_dir(self.outside(Sandbox::LOGS.as_ref()));
         let mut logs: Vec<_> = entries.into_iter().flatten().flatten().collect();
         logs.sort_by_key(fs::DirEntry::file_name);
-        logs.iter().fold(String::new(), |mut text, log| {
-            let (name, tail) = (log.file_name(), log_tail(&log.path()));
-            let _ = writeln!(text, "---- {} ----\n{tail}", name.display());
-            text
-        })
+        for log in logs {
+            eprintln!(
+                "==== {} ====\n{}",
+                log.file_name().display(),
+                log_tail(&log.path())
+            );
+        }
     }
 }
 
 impl Drop for Mounts {
     fn drop(&mut self) {
-        if thread::panicking() {
-            eprintln!("{}", self.logs());
+        if thread::panicking() && !*self.logs_printed.get_mut() {
+            self.print_logs();
         }
     }
 }

@@ -10,6 +10,7 @@ use anyhow::Result;
 /// How long anything that should happen may take on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Retries until `attempt` succeeds; after [`PATIENCE`], returns its last error.
@@ -26,7 +27,7 @@ pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Resul
                 return Err(error.context(format!("waited {limit:?} until {what}")));
             }
             // A short wait is noticed promptly, and a long one costs little CPU.
-            Err(_) => thread::sleep((start.elapsed() / 8).min(LONGEST_PAUSE)),
+            Err(_) => thread::sleep((start.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
         }
     }
 }

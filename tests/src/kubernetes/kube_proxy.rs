@@ -20,6 +20,16 @@ pub struct KubeProxy {
 impl KubeProxy {
     /// Starts it for the Node named as the namespace is, and waits for its first sync.
     pub fn start(namespace: &Namespace, kubeconfig: &Path, mode: ProxyMode) -> Result<Self> {
+        Self::start_with(namespace, kubeconfig, mode, &[])
+    }
+
+    /// As [`Self::start`], with further flags.
+    pub fn start_with(
+        namespace: &Namespace,
+        kubeconfig: &Path,
+        mode: ProxyMode,
+        flags: &[&str],
+    ) -> Result<Self> {
         let mode = match mode {
             ProxyMode::Iptables => "iptables",
             ProxyMode::Nftables => "nftables",
@@ -36,7 +46,8 @@ impl KubeProxy {
             ])
             .args(["--cluster-cidr", CLUSTER_CIDRS, "--v=2"])
             // Otherwise it changes machine-wide settings.
-            .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
+            .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"])
+            .args(flags);
         let mut process = namespace.spawn("kube-proxy", command)?;
         process.wait_until(|process| {
             let log = process.log()?;

@@ -20,6 +20,8 @@ pub struct Service {
 impl Service {
     /// The port of its ClusterIP.
     pub const PORT: u16 = 80;
+    /// The label by which a slice names its Service.
+    pub const SLICE_LABEL: &str = "kubernetes.io/service-name";
 
     /// TCP and UDP in both families, to [`Pod::PORT`], with no endpoints yet.
     pub fn new(name: &str, node_port: u16) -> Self {
@@ -112,10 +114,7 @@ impl Service {
     /// One slice, told from the family's others by `suffix`. It inherits the Service's labels.
     pub fn slice(&self, suffix: &str, family: Family, endpoints: &[Endpoint]) -> Value {
         let mut labels = self.labels.clone();
-        labels.insert(
-            "kubernetes.io/service-name".into(),
-            self.name.as_str().into(),
-        );
+        labels.insert(Self::SLICE_LABEL.into(), self.name.as_str().into());
         let endpoints: Vec<_> = endpoints
             .iter()
             .map(|endpoint| endpoint.object(family))
