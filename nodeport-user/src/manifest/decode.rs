@@ -80,26 +80,33 @@ impl Field<'_> {
         )))
     }
 
-    /// Unknown fields pass, since a newer Kubernetes may know them, but `nodeport` for `nodePort`
-    /// would silently turn a fixed port into an automatic one.
-    fn check_spelling(self, known: &[&str]) -> Result<(), Mismatch> {
+    /// Unknown fields pass, since a newer Kubernetes may know them, unless they are a known one
+    /// miswritten. In a Service's port none passes: it could turn a fixed port into an automatic one.
+    fn check_spelling(self, type_name: &str, known: &[&str]) -> Result<(), Mismatch> {
         let Value::Map(entries) = &self.tree.value else {
             return Ok(());
         };
         for (key, value) in entries.iter().filter(|(key, _)| !known.contains(&&**key)) {
-            let letters = key.replace(['_', '-', ' '], "");
-            if let Some(meant) = known
+            // Without a plain space after its colon, a key swallows its value.
+            let (name, colon) = key.split_once(':').map_or((&**key, ""), |(name, _)| {
+                (name, " and a plain space after the colon")
+            });
+            let letters = name.replace(|c: char| !c.is_ascii_alphanumeric(), "");
+            let advice = match known
                 .iter()
                 .find(|name| name.eq_ignore_ascii_case(&letters))
             {
-                let cause = format!("unknown field {}; write {meant}", quoted(key));
-                let line = Some(value.line);
-                return Err(self.locate(Mismatch {
-                    line,
-                    field: String::new(),
-                    cause,
-                }));
-            }
+                Some(meant) => format!("write {meant}{colon}"),
+                None if type_name == "ServicePort" => format!("a port has {}", known.join(", ")),
+                None => continue,
+            };
+            let cause = format!("unknown field {}; {advice}", quoted(key));
+            let line = Some(value.line);
+            return Err(self.locate(Mismatch {
+                line,
+                field: String::new(),
+                cause,
+            }));
         }
         Ok(())
     }
@@ -183,11 +190,11 @@ impl<'de> Deserializer<'de> for Field<'de> {
 
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        _name: &'static str,
+        name: &'static str,
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Mismatch> {
-        self.check_spelling(fields)?;
+        self.check_spelling(name, fields)?;
         self.deserialize_map(visitor)
     }
 

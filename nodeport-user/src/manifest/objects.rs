@@ -65,6 +65,17 @@ fn collect_typed(
         Object::EndpointSlice(slice)
     } else if is::<Node>(tree, api_version, kind)? {
         Object::Node(Box::new(decode(tree)?))
+    } else if api_version == Service::API_VERSION
+        && tree
+            .get("spec")
+            .is_some_and(|spec| spec.get("ports").is_some())
+    {
+        // No other kind of the core group has this field.
+        let cause = format!(
+            "kind: found {} with spec.ports; write Service",
+            quoted(kind)
+        );
+        return Err(Fault::new(tree.line_of("kind"), cause));
     } else {
         into.skipped += 1;
         return Ok(());

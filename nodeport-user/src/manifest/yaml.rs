@@ -11,7 +11,7 @@ use super::tree::{Tree, Value, quoted};
 use super::{Fault, scalar};
 
 const MAX_DEPTH: usize = 128;
-const MAX_VALUES: usize = 4_000_000;
+const MAX_VALUES: usize = 1_000_000;
 const MAX_ALIAS_MIB: usize = 16;
 /// What a value counts for besides its text, so that aliases of empty values add up too.
 const BYTES_PER_VALUE: usize = 16;
