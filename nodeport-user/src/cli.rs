@@ -1,13 +1,14 @@
 //! The command line.
 
-use std::{io::Write, process::ExitCode};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
+    agent,
     commands::{self, Common, Outcome},
-    output::{self, printable},
+    output,
 };
 
 /// An eBPF NodePort dataplane for Kubernetes.
@@ -24,6 +25,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the agent: follow Services and program this node
+    Run(Box<agent::options::Options>),
+    /// Show what the kernel is forwarding now
+    List(commands::list::Args),
+    /// Leave new flows to the host, or take them again
+    Bypass(commands::bypass::Args),
+    /// Detach and unpin everything
+    Uninstall(commands::uninstall::Args),
     /// Test manifests' node ports before they are applied
     Check(commands::check::Args),
     /// Print a shell's completion script
@@ -35,12 +44,7 @@ pub fn main() -> ExitCode {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::Finding) => ExitCode::from(1),
         Err(error) => {
-            // With standard error gone too, the exit status is all that is left to say it.
-            let _ = writeln!(
-                std::io::stderr(),
-                "nodeport: {}",
-                printable(&format!("{error:#}"))
-            );
+            output::note(&format!("{error:#}"));
             ExitCode::from(2)
         }
     }
@@ -58,6 +62,10 @@ fn execute(Cli { command, common }: Cli) -> Result<Outcome> {
 
 async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
     match command {
+        Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
+        Command::List(args) => commands::list::run(common, args),
+        Command::Bypass(args) => commands::bypass::run(common, args),
+        Command::Uninstall(args) => commands::uninstall::run(common, args).await,
         Command::Check(args) => commands::check::run(common, args).await,
         Command::Completions { shell } => print_completions(shell),
     }

@@ -1,10 +1,15 @@
 //! The agent and the commands of `nodeport`.
 
+pub mod agent;
 pub mod allocation;
 pub mod check;
 pub mod cli;
 pub mod commands;
+pub mod dataplane;
+pub mod host;
 pub mod manifest;
 pub mod output;
 pub mod ports;
+pub mod services;
 pub mod sockets;
+pub mod source;

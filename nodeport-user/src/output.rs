@@ -123,6 +123,11 @@ pub fn escape_json(json: &str) -> String {
     escaped
 }
 
+/// A line on standard error. With that closed too, there is nowhere left to complain.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "nodeport: {}", printable(text));
+}
+
 /// A reader that has stopped reading, such as `head`, is not an error.
 pub fn print(text: impl Display) -> Result<()> {
     print_while_read(text).map(drop)

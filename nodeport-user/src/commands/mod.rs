@@ -2,10 +2,16 @@
 
 pub mod check;
 
+pub mod bypass;
+pub mod list;
+pub mod uninstall;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use crate::dataplane::{maps::Maps, pins::Pins};
 
 /// How a command that did its job ends: exit status 0 or 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +53,10 @@ pub struct Common {
 }
 
 impl Common {
+    pub fn maps(&self) -> Result<Maps> {
+        Maps::open(&Pins::new(&self.pin_dir))
+    }
+
     pub async fn kube_config(&self) -> Result<kube::Config> {
         let options = KubeConfigOptions {
             context: self.context.clone(),

@@ -1,0 +1,159 @@
+//! The maps, under the names that they are pinned by.
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
+    macros::btf_map,
+};
+use nodeport_common::*;
+
+use crate::work::Scratch;
+
+/// A hash map that takes memory only for the entries that it holds.
+type Sparse<K, V, const N: usize> = HashMap<K, V, N, { BPF_F_NO_PREALLOC as usize }>;
+/// The agent sets the size.
+pub type FlowTable = Sparse<Tuple, Flow, 1>;
+pub type Prefixes<V> = LpmTrie<ScopedAddress, V, 65_536>;
+
+const FRONTENDS: usize = MAX_FRONTENDS as usize;
+pub const PROBE_CELLS_LOG2: u32 = 12;
+
+#[btf_map(name = "settings")]
+pub static SETTINGS: Array<Settings, 1> = Array::new();
+#[btf_map(name = "bypass")]
+pub static BYPASS: Array<u32, 1> = Array::new();
+
+#[btf_map(name = "services")]
+pub static SERVICES: Sparse<ServiceKey, Service, FRONTENDS> = Sparse::new();
+#[btf_map(name = "backends")]
+pub static BACKENDS: Sparse<BackendKey, Backend, { MAX_BACKENDS as usize }> = Sparse::new();
+#[btf_map(name = "released")]
+pub static RELEASED: Sparse<ServiceKey, Release, FRONTENDS> = Sparse::new();
+/// Each slot's current revision, for UDP flows to compare with theirs at the price of an array lookup.
+#[btf_map(name = "revisions")]
+pub static REVISIONS: Array<u32, FRONTENDS> = Array::new();
+#[btf_map(name = "interest")]
+pub static INTEREST: Array<u64, { interest::WORDS as usize }> = Array::new();
+
+#[btf_map(name = "network")]
+pub static NETWORK: Array<Network, 1> = Array::new();
+#[btf_map(name = "interfaces")]
+pub static INTERFACES: Sparse<u32, Interface, 16_384> = Sparse::new();
+#[btf_map(name = "addresses")]
+pub static ADDRESSES: Sparse<Address, HostAddress, 65_536> = Sparse::new();
+#[btf_map(name = "prefixes")]
+pub static PREFIXES: Prefixes<PrefixKind> = Prefixes::new();
+#[btf_map(name = "sources")]
+pub static SOURCES: Prefixes<Address> = Prefixes::new();
+
+/// Established flows. The programs reach it through `flow_tables`, so that it can be replaced.
+#[btf_map(name = "flows")]
+static FLOWS: FlowTable = FlowTable::new();
+#[btf_map(name = "flow_tables")]
+pub static FLOW_TABLES: ArrayOfMaps<FlowTable, 2> = ArrayOfMaps::new();
+/// Non-zero since an established flow last found no room.
+#[btf_map(name = "flows_full")]
+pub static FLOWS_FULL: Array<u32, 1> = Array::new();
+/// Unconfirmed and closed flows, which a flood can evict but which cannot evict established ones.
+#[btf_map(name = "pending")]
+pub static PENDING: LruHashMap<Tuple, Flow, 131_072> = LruHashMap::new();
+#[btf_map(name = "foreign")]
+pub static FOREIGN: LruHashMap<Tuple, ForeignFlow, 65_536> = LruHashMap::new();
+#[btf_map(name = "affinity")]
+pub static AFFINITY: LruHashMap<AffinityKey, Affinity, 65_536> = LruHashMap::new();
+#[btf_map(name = "fragments")]
+pub static FRAGMENTS: LruHashMap<DatagramKey, Datagram, 8_192> = LruHashMap::new();
+/// When a packet last went through the kernel's neighbour code, by a hash of the neighbour.
+#[btf_map(name = "probes")]
+pub static PROBES: Array<Tick, { 1 << PROBE_CELLS_LOG2 }> = Array::new();
+
+#[btf_map(name = "counters")]
+pub static COUNTERS: PerCpuArray<Counters, FRONTENDS> = PerCpuArray::new();
+#[btf_map(name = "reasons")]
+pub static REASONS: PerCpuArray<u64, { MAX_REASONS as usize }> = PerCpuArray::new();
+#[btf_map(name = "tracing")]
+pub static TRACING: Array<Tracing, 1> = Array::new();
+#[btf_map(name = "trace")]
+pub static TRACE: RingBuf<TraceEvent, { 1 << 20 }> = RingBuf::new();
+
+#[btf_map(name = "scratch")]
+pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
+
+/// Access to a map's values in place.
+///
+/// The kernel keeps a value's memory valid while the program runs, but another CPU may write it,
+/// and may recycle it for another key once it is deleted. Callers copy out what they need at once.
+pub trait Values<K, V> {
+    fn pointer(&self, key: &K) -> Option<*mut V>;
+
+    #[inline(always)]
+    fn find<'run>(&self, key: &K) -> Option<&'run mut V> {
+        // SAFETY: the pointer is to a map value, which outlives this run of the program.
+        self.pointer(key).map(|value| unsafe { &mut *value })
+    }
+
+    #[inline(always)]
+    fn has(&self, key: &K) -> bool {
+        self.pointer(key).is_some()
+    }
+}
+
+/// Each method tells whether it succeeded.
+pub trait Entries<K, V> {
+    fn put(&self, key: &K, value: &V) -> bool;
+    fn put_new(&self, key: &K, value: &V) -> bool;
+    fn delete(&self, key: &K) -> bool;
+}
+
+macro_rules! hash_map_access {
+    ($($map:ident),*) => {$(
+        impl<K, V, const N: usize, const FLAGS: usize> Values<K, V> for $map<K, V, N, FLAGS> {
+            #[inline(always)]
+            fn pointer(&self, key: &K) -> Option<*mut V> {
+                self.get_ptr_mut(key)
+            }
+        }
+
+        impl<K, V, const N: usize, const FLAGS: usize> Entries<K, V> for $map<K, V, N, FLAGS> {
+            #[inline(always)]
+            fn put(&self, key: &K, value: &V) -> bool {
+                self.insert(key, value, BPF_ANY.into()).is_ok()
+            }
+
+            #[inline(always)]
+            fn put_new(&self, key: &K, value: &V) -> bool {
+                self.insert(key, value, BPF_NOEXIST.into()).is_ok()
+            }
+
+            #[inline(always)]
+            fn delete(&self, key: &K) -> bool {
+                self.remove(key).is_ok()
+            }
+        }
+    )*};
+}
+
+macro_rules! array_access {
+    ($($map:ident),*) => {$(
+        impl<V, const N: usize> Values<u32, V> for $map<V, N> {
+            #[inline(always)]
+            fn pointer(&self, index: &u32) -> Option<*mut V> {
+                self.get_ptr_mut(*index)
+            }
+        }
+    )*};
+}
+
+hash_map_access!(HashMap, LruHashMap);
+array_access!(Array, PerCpuArray);
+
+#[inline(always)]
+pub fn longest_match<'map, V>(
+    map: &'map Prefixes<V>,
+    scope: u32,
+    address: &Address,
+) -> Option<&'map V> {
+    let key = PrefixKey::new(scope, address, 128);
+    // SAFETY: aya's key is the same length followed by the same data.
+    map.get(unsafe { &*core::ptr::from_ref(&key).cast() })
+}

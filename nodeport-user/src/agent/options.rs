@@ -1,0 +1,126 @@
+//! The flags of `nodeport run`.
+
+use std::{path::PathBuf, time::Duration};
+
+use nodeport_common::Timeouts;
+
+use crate::{
+    dataplane::{clock::ticks, flow_table::ENTRIES_PER_FLOW},
+    host::plan::NetworkOptions,
+    ports::{DEFAULT_LISTEN_PORT, DEFAULT_RESERVED_PORTS, PortSet},
+    services::selector::LabelSelector,
+};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Options {
+    /// This node's name in the cluster; endpoints with it are local
+    #[arg(long, env = "NODEPORT_NODE_NAME", value_name = "NAME")]
+    pub node_name: String,
+
+    /// Watch this folder's YAML and JSON files instead of an API server
+    #[arg(long, env = "NODEPORT_MANIFESTS", value_name = "DIR")]
+    pub manifests: Option<PathBuf>,
+
+    /// Serve only the Services with these labels, and leave the others to kube-proxy
+    #[arg(long, env = "NODEPORT_SERVICE_SELECTOR", value_name = "LABELS")]
+    pub service_selector: Option<LabelSelector>,
+
+    /// Ports that are never captured, whatever a Service says; the agent's own is added
+    #[arg(long, env = "NODEPORT_RESERVED_PORTS", value_name = "LIST", default_value = DEFAULT_RESERVED_PORTS)]
+    pub reserved_ports: PortSet,
+
+    #[command(flatten)]
+    pub network: NetworkOptions,
+
+    /// Which clients get the node's address under the Cluster policy
+    #[arg(long, env = "NODEPORT_MASQUERADE", default_value = "remote")]
+    pub masquerade: Masquerade,
+
+    /// How many established flows the node can hold
+    #[arg(long, env = "NODEPORT_MAX_FLOWS", value_name = "N", default_value_t = 262_144,
+          value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
+    pub max_flows: u32,
+
+    #[command(flatten)]
+    pub timeouts: TimeoutOptions,
+
+    /// The least severe messages to log; `debug` includes the BPF programs' diagnostics
+    #[arg(
+        long,
+        env = "NODEPORT_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
+    pub log_level: tracing::Level,
+
+    /// How to write the log
+    #[arg(long, env = "NODEPORT_LOG_FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Masquerade {
+    /// Only where the reply would not come back otherwise
+    Remote,
+    /// All, as kube-proxy does
+    Always,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// The defaults are netfilter's, as kube-proxy sets them.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Idle time after which a flow expires")]
+pub struct TimeoutOptions {
+    /// TCP or SCTP, during the handshake
+    #[arg(long, env = "NODEPORT_OPENING_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
+    opening_timeout: Duration,
+    /// TCP or SCTP, established
+    #[arg(long, env = "NODEPORT_ESTABLISHED_TIMEOUT", value_name = "DURATION", default_value = "24h", value_parser = humantime::parse_duration)]
+    established_timeout: Duration,
+    /// TCP, closed by one end
+    #[arg(long, env = "NODEPORT_HALF_CLOSED_TIMEOUT", value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
+    half_closed_timeout: Duration,
+    /// TCP or SCTP, closed by both ends or reset
+    #[arg(long, env = "NODEPORT_CLOSED_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
+    closed_timeout: Duration,
+    /// UDP, until the client sends again after a reply
+    #[arg(long, env = "NODEPORT_UDP_TIMEOUT", value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    udp_timeout: Duration,
+    /// UDP, from then on
+    #[arg(long, env = "NODEPORT_UDP_STREAM_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
+    udp_stream_timeout: Duration,
+}
+
+impl Options {
+    pub fn flow_entries(&self) -> u32 {
+        self.max_flows * ENTRIES_PER_FLOW
+    }
+
+    pub fn all_reserved_ports(&self) -> PortSet {
+        let mut ports = self.reserved_ports.clone();
+        ports.insert(DEFAULT_LISTEN_PORT);
+        ports
+    }
+
+    pub fn wants_diagnostics(&self) -> bool {
+        self.log_level >= tracing::Level::DEBUG
+    }
+}
+
+impl TimeoutOptions {
+    pub fn in_ticks(&self) -> Timeouts {
+        Timeouts {
+            opening: ticks(self.opening_timeout),
+            established: ticks(self.established_timeout),
+            half_closed: ticks(self.half_closed_timeout),
+            closed: ticks(self.closed_timeout),
+            udp_unconfirmed: ticks(self.udp_timeout),
+            udp_established: ticks(self.udp_stream_timeout),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Removes idle flows, and gives the flow table its size. It has a thread to itself, since it reads
+//! every flow.
+
+use std::{
+    collections::HashSet,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use nodeport_common::{Direction, Flow, Tuple, interest::Bit};
+use zerocopy::IntoBytes;
+
+use crate::dataplane::{clock, flow_table, maps::Maps, pins::Pins, sys};
+
+const LONGEST_PERIOD: Duration = Duration::from_secs(10);
+const LINK_HEADER: [u8; 14] = [0; 14];
+
+pub struct Sweeper {
+    pub pins: Pins,
+    pub maps: Arc<Maps>,
+    pub expire_program: Arc<OwnedFd>,
+    pub flow_entries: u32,
+}
+
+#[derive(Default)]
+pub struct Sweep {
+    /// The interest bits that flows still depend on.
+    pub needed_bits: HashSet<Bit>,
+    pub established_entries: usize,
+    pub pending_entries: usize,
+}
+
+impl Sweeper {
+    /// Runs until `report` says that nobody is listening.
+    pub fn run(self, report: impl Fn(Sweep) -> bool) {
+        let mut has_its_size = false;
+        loop {
+            if !has_its_size {
+                match flow_table::resize(&self.pins, &self.maps, self.flow_entries) {
+                    Ok(true) => has_its_size = true,
+                    Ok(false) => tracing::warn!(
+                        "--max-flows is below the live flows; the table shrinks once enough have ended"
+                    ),
+                    Err(error) => {
+                        tracing::warn!("cannot resize the flow table, and will retry: {error:#}")
+                    }
+                }
+            }
+            match self.sweep().map(&report) {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => tracing::warn!("cannot expire flows, and will retry: {error:#}"),
+            }
+            std::thread::sleep(self.period());
+        }
+    }
+
+    fn period(&self) -> Duration {
+        let shortest = self.maps.settings.value().map(|settings| {
+            settings
+                .timeouts
+                .udp_established
+                .min(settings.timeouts.established)
+        });
+        shortest.map_or(LONGEST_PERIOD, |ticks| {
+            clock::duration(ticks).clamp(Duration::from_secs(1), LONGEST_PERIOD)
+        })
+    }
+
+    fn sweep(&self) -> Result<Sweep> {
+        let (timeouts, now) = (self.maps.settings.value()?.timeouts, clock::now());
+        let mut sweep = Sweep::default();
+        let mut idle = Vec::new();
+        let mut visit = |count: &mut usize, key: Tuple, flow: Flow| {
+            *count += 1;
+            let request = match flow.direction {
+                Direction::Request => (key, flow.to),
+                Direction::Reply => (flow.to.reversed(), key.reversed()),
+            };
+            sweep
+                .needed_bits
+                .insert(Bit::of_node_port(request.0.destination_port));
+            sweep.needed_bits.insert(Bit::of_endpoint(
+                &request.1.destination,
+                request.1.destination_port,
+            ));
+            // The other direction may be busy; the program looks at both.
+            if !now.is_within(flow.timeout(&timeouts), flow.checked) {
+                idle.push(key);
+            }
+        };
+        self.maps
+            .pending
+            .for_each(|key, flow| visit(&mut sweep.pending_entries, key, flow))?;
+        for table in flow_table::open_all(&self.pins)? {
+            table.for_each(|key, flow| visit(&mut sweep.established_entries, key, flow))?;
+        }
+        for key in idle {
+            let frame = [&LINK_HEADER, key.as_bytes()].concat();
+            sys::run_program(self.expire_program.as_fd(), &frame)
+                .context("cannot run the expiry program")?;
+        }
+        Ok(sweep)
+    }
+}

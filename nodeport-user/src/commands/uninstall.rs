@@ -1,0 +1,68 @@
+//! `nodeport uninstall`: detaches and unpins everything.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use nodeport_common::Protocol;
+
+use super::{Common, Outcome};
+use crate::{
+    agent::lock::Lock,
+    dataplane::{maps::Maps, pins::Pins},
+    host::{hooks::Hooks, netlink},
+    output,
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// How long open connections get to finish, while new ones already go to the host
+    #[arg(long, env = "NODEPORT_DRAIN", value_name = "DURATION", default_value = "2s", value_parser = humantime::parse_duration)]
+    drain: Duration,
+}
+
+pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
+    let lock = Lock::of_writer(&common.run_dir)?;
+    ensure!(
+        lock.try_take()?,
+        "an agent is running, and would put everything back; stop it first"
+    );
+    let pins = Pins::new(&common.pin_dir);
+    let is_installed = pins.layout()?.is_some();
+    // Pins of another layout cannot be drained, but can be removed.
+    if let Ok(maps) = Maps::open(&pins) {
+        drain(&maps, args.drain).await?;
+    }
+    // clsact filters outlive the pins, so they are looked for in any case.
+    let netlink = netlink::connect()?;
+    let devices = netlink::devices(&netlink).await?;
+    Hooks::new(pins.clone(), netlink)
+        .detach_all_but(&devices, |_| false)
+        .await?;
+    if is_installed {
+        pins.remove_all()?;
+    }
+    let dir = common.pin_dir.display();
+    output::print(match is_installed {
+        true => format!("Detached the programs and removed {dir}.\n"),
+        false => format!("Nothing is installed in {dir}.\n"),
+    })?;
+    Ok(Outcome::Fine)
+}
+
+async fn drain(maps: &Maps, patience: Duration) -> Result<()> {
+    maps.bypass.set_value(&1)?;
+    let started = Instant::now();
+    while started.elapsed() < patience {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        let mut has_connections = false;
+        for table in [&maps.pending, &maps.flows] {
+            table.for_each(|key, flow| {
+                has_connections |= key.protocol != Protocol::UDP && !flow.closed
+            })?;
+        }
+        if !has_connections {
+            break;
+        }
+    }
+    Ok(())
+}

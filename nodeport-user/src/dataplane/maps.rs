@@ -1,0 +1,83 @@
+//! The pinned maps, by name and type.
+
+use anyhow::Result;
+use nodeport_common::*;
+
+use super::{pins::Pins, table::Table};
+
+pub type FlowTable = Table<Tuple, Flow>;
+
+macro_rules! maps {
+    ($($name:ident: $key:ty => $value:ty,)*) => {
+        pub struct Maps {
+            $(pub $name: Table<$key, $value>,)*
+        }
+
+        impl Maps {
+            const TYPED_NAMES: &[&str] = &[$(stringify!($name)),*];
+
+            /// Fails unless an agent has installed the maps, in a layout that this version knows.
+            pub fn open(pins: &Pins) -> Result<Self> {
+                pins.require_installed()?;
+                Ok(Self {
+                    $($name: Table::open(&pins.path(stringify!($name)))?,)*
+                })
+            }
+        }
+    };
+}
+
+maps! {
+    settings: u32 => Settings,
+    bypass: u32 => u32,
+    services: ServiceKey => Service,
+    backends: BackendKey => Backend,
+    released: ServiceKey => Release,
+    revisions: u32 => u32,
+    interest: u32 => u64,
+    network: u32 => Network,
+    interfaces: u32 => Interface,
+    addresses: Address => HostAddress,
+    prefixes: PrefixKey => PrefixKind,
+    sources: PrefixKey => Address,
+    flows: Tuple => Flow,
+    flow_tables: u32 => u32,
+    flows_full: u32 => u32,
+    pending: Tuple => Flow,
+    foreign: Tuple => ForeignFlow,
+    affinity: AffinityKey => Affinity,
+    fragments: DatagramKey => Datagram,
+    probes: u32 => Tick,
+    counters: u32 => Counters,
+    reasons: u32 => u64,
+    tracing: u32 => Tracing,
+}
+
+/// The ring buffer of trace events.
+pub const TRACE_RING: &str = "trace";
+
+impl Maps {
+    /// Every map that outlives the agent.
+    pub fn pinned_names() -> impl Iterator<Item = &'static str> {
+        Self::TYPED_NAMES.iter().copied().chain([TRACE_RING])
+    }
+
+    /// The slot's counters, added up over the CPUs.
+    pub fn counters_of(&self, slot: u32) -> Result<Counters> {
+        let per_cpu = self.counters.get_all(&slot)?.into_iter();
+        Ok(per_cpu.fold(Counters::default(), |sum, cpu| Counters {
+            packets: sum.packets + cpu.packets,
+            bytes: sum.bytes + cpu.bytes,
+            flows: sum.flows + cpu.flows,
+            xdp_packets: sum.xdp_packets + cpu.xdp_packets,
+        }))
+    }
+
+    pub fn count_of(&self, reason: Reason) -> Result<u64> {
+        Ok(self.reasons.get_all(&(reason as u32))?.iter().sum())
+    }
+
+    pub fn is_bypassed(&self) -> Result<bool> {
+        Ok(self.bypass.value()? != 0)
+    }
+}

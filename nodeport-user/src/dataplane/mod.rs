@@ -1,0 +1,11 @@
+//! The kernel's side: pinned maps, programs and links.
+
+pub mod clock;
+pub mod flow_table;
+pub mod maps;
+pub mod pins;
+pub mod ports;
+pub mod programs;
+pub mod sys;
+pub mod table;
+pub mod text;

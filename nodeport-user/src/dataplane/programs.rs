@@ -1,0 +1,129 @@
+//! Loads the embedded programs over the pinned maps.
+
+use std::{
+    collections::HashMap,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    programs::{Program, ProgramError},
+    util::KernelVersion,
+};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+
+use super::{
+    maps::Maps,
+    pins::{NEEDED_RIGHTS, Pins},
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/dataplane.o"));
+
+pub const XDP: &str = "nodeport_xdp";
+pub const INGRESS: &str = "nodeport_in";
+pub const EGRESS: &str = "nodeport_out";
+pub const INGRESS_L3: &str = "nodeport_in_l3";
+pub const EGRESS_L3: &str = "nodeport_out_l3";
+pub const EXPIRE: &str = "nodeport_expire";
+
+pub struct Programs {
+    ebpf: Ebpf,
+    loaded: HashMap<&'static str, Arc<OwnedFd>>,
+}
+
+pub fn require_supported_kernel() -> Result<KernelVersion> {
+    let version = KernelVersion::current()
+        .map_err(|error| anyhow!("cannot tell the kernel's version: {error}"))?;
+    ensure!(
+        version >= KernelVersion::new(5, 10, 0),
+        "Linux {version} is too old; nodeport needs 5.10 or later"
+    );
+    Ok(version)
+}
+
+impl Programs {
+    /// Opens the pinned maps and creates the missing ones, the flow table under the name
+    /// `flows_pin`. No program is verified yet.
+    pub fn open(
+        pins: &Pins,
+        flows_pin: &str,
+        flow_entries: u32,
+        with_diagnostics: bool,
+    ) -> Result<Self> {
+        let has_coarse_clock =
+            u8::from(require_supported_kernel()? >= KernelVersion::new(5, 11, 0));
+        if has_coarse_clock == 0 {
+            // The same kernels charge maps to this limit. If it stays low, creating them says so.
+            let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        }
+        let log_level = if with_diagnostics { u8::MAX } else { 0 };
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
+            .override_global("HAS_COARSE_CLOCK", &has_coarse_clock, true)
+            .override_global(aya_log::LEVEL, &log_level, true)
+            .map_max_entries("flows", flow_entries);
+        for name in Maps::pinned_names() {
+            loader.map_pin_path(
+                name,
+                pins.path(if name == "flows" { flows_pin } else { name }),
+            );
+        }
+        let ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
+        Ok(Self {
+            ebpf,
+            loaded: HashMap::new(),
+        })
+    }
+
+    /// Has the kernel verify the program, the first time that it is asked for.
+    pub fn load(&mut self, name: &'static str) -> Result<Arc<OwnedFd>> {
+        if let Some(fd) = self.loaded.get(name) {
+            return Ok(fd.clone());
+        }
+        let program = self
+            .ebpf
+            .program_mut(name)
+            .with_context(|| format!("the BPF object has no {name}"))?;
+        match program {
+            Program::Xdp(program) => program.load(),
+            Program::SchedClassifier(program) => program.load(),
+            _ => bail!("{name} is neither an XDP nor a TC program"),
+        }
+        .map_err(|error| describe_rejection(name, error))?;
+        if let Some(instructions) = program.info()?.verified_instruction_count() {
+            tracing::debug!(program = name, instructions, "verified");
+        }
+        let fd = Arc::new(program.fd()?.as_fd().try_clone_to_owned()?);
+        self.loaded.insert(name, fd.clone());
+        Ok(fd)
+    }
+
+    pub fn take_diagnostics(&mut self) -> Result<aya_log::EbpfLogger<&'static dyn log::Log>> {
+        aya_log::EbpfLogger::init(&mut self.ebpf).context("cannot read the programs' diagnostics")
+    }
+}
+
+fn describe_rejection(name: &str, error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError {
+        io_error,
+        verifier_log,
+    } = error
+    else {
+        return anyhow!(error).context(format!("cannot load {name}"));
+    };
+    if io_error.raw_os_error() == Some(libc::EPERM) {
+        return anyhow!("no permission to load BPF programs; {NEEDED_RIGHTS}");
+    }
+    let log = verifier_log.to_string();
+    let lines: Vec<_> = log.lines().collect();
+    for line in &lines[lines.len().saturating_sub(200)..] {
+        tracing::error!(program = name, "verifier: {line}");
+    }
+    anyhow!(
+        "the kernel rejected {name} ({io_error}); please report the verifier's lines above with `uname -r`"
+    )
+}

@@ -1,0 +1,232 @@
+//! Reads a [`Snapshot`] through rtnetlink.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use anyhow::{Context, Result};
+use futures::{TryStreamExt, future::ready};
+use ipnet::IpNet;
+use rtnetlink::{
+    Handle, IpVersion,
+    packet_route::{
+        AddressFamily,
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+        link::{InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp},
+        route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType},
+        rule::{RuleAction, RuleAttribute, RuleMessage},
+    },
+};
+
+use super::{
+    ipsec,
+    snapshot::{Device, DeviceAddress, Framing, Kind, Route, Snapshot},
+};
+
+/// The connection lives as long as the runtime.
+pub fn connect() -> Result<Handle> {
+    let (connection, handle, _) =
+        rtnetlink::new_connection().context("cannot open a netlink socket")?;
+    tokio::spawn(connection);
+    Ok(handle)
+}
+
+pub async fn devices(handle: &Handle) -> Result<Vec<Device>> {
+    let links = handle.link().get().execute().map_ok(device);
+    links
+        .try_collect()
+        .await
+        .context("cannot list the network devices")
+}
+
+pub async fn snapshot(handle: &Handle) -> Result<Snapshot> {
+    let mut snapshot = Snapshot {
+        devices: devices(handle).await?,
+        ipsec_policies: ipsec::policies()?,
+        ..Snapshot::default()
+    };
+    let addresses = handle
+        .address()
+        .get()
+        .execute()
+        .try_filter_map(|message| ready(Ok(address(message))));
+    snapshot.addresses = addresses
+        .try_collect()
+        .await
+        .context("cannot list the addresses")?;
+
+    let mut routes_of_both_families = handle.route().get(RouteMessage::default()).execute();
+    while let Some(message) = routes_of_both_families
+        .try_next()
+        .await
+        .context("cannot list the routes")?
+    {
+        snapshot
+            .routes
+            .extend(next_hops(message).into_iter().flatten());
+    }
+    for version in [IpVersion::V4, IpVersion::V6] {
+        // A kernel without policy routing, or without IPv6, refuses the question.
+        let rules: Vec<_> = handle
+            .rule()
+            .get(version)
+            .execute()
+            .try_collect()
+            .await
+            .unwrap_or_default();
+        snapshot.routes_by_mark |= rules.iter().any(depends_on_mark);
+    }
+    Ok(snapshot)
+}
+
+fn device(message: LinkMessage) -> Device {
+    use LinkLayerType as Layer;
+    let layer = message.header.link_layer_type;
+    let mut device = Device {
+        index: message.header.index,
+        kind: if layer == Layer::Loopback {
+            Kind::Loopback
+        } else {
+            Kind::Hardware
+        },
+        framing: match layer {
+            Layer::Ether | Layer::Loopback => Framing::Ethernet,
+            Layer::None
+            | Layer::Tunnel
+            | Layer::Tunnel6
+            | Layer::Sit
+            | Layer::Ipgre
+            | Layer::Ip6gre
+            | Layer::Ppp
+            | Layer::Rawip => Framing::Bare,
+            _ => Framing::Unsupported,
+        },
+        ..Device::default()
+    };
+    let mut is_parent_elsewhere = false;
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => device.name = name,
+            LinkAttribute::Address(mac) => device.mac = mac.try_into().unwrap_or_default(),
+            LinkAttribute::Controller(master) => device.master = Some(master),
+            LinkAttribute::Link(parent) => device.parent = Some(parent),
+            LinkAttribute::LinkNetNsId(_) => is_parent_elsewhere = true,
+            LinkAttribute::Xdp(details) => {
+                device.xdp_program = details.iter().find_map(|detail| match detail {
+                    LinkXdp::ProgId(id) => Some(*id),
+                    _ => None,
+                });
+            }
+            LinkAttribute::LinkInfo(details) => {
+                for detail in details {
+                    if let LinkInfo::Kind(name) = detail {
+                        device.kind = kind(&name, device.framing);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    device.parent = device
+        .parent
+        .filter(|_| device.kind == Kind::Vlan && !is_parent_elsewhere);
+    device
+}
+
+fn kind(name: &InfoKind, framing: Framing) -> Kind {
+    match name {
+        InfoKind::Bridge => Kind::Bridge,
+        InfoKind::Vrf => Kind::Vrf,
+        InfoKind::Vlan => Kind::Vlan,
+        InfoKind::Veth | InfoKind::Netkit => Kind::Pipe,
+        InfoKind::Tun if framing == Framing::Ethernet => Kind::Pipe,
+        _ => Kind::Other,
+    }
+}
+
+fn address(message: AddressMessage) -> Option<DeviceAddress> {
+    let (mut local, mut own_or_peer) = (None, None);
+    for attribute in message.attributes {
+        match attribute {
+            AddressAttribute::Local(ip) => local = Some(ip),
+            AddressAttribute::Address(ip) => own_or_peer = Some(ip),
+            _ => {}
+        }
+    }
+    let ip = local.or(own_or_peer)?;
+    let unusable = AddressHeaderFlags::Tentative
+        | AddressHeaderFlags::Deprecated
+        | AddressHeaderFlags::Dadfailed;
+    let is_link_local = matches!(ip, IpAddr::V4(ip) if ip.is_link_local());
+    Some(DeviceAddress {
+        device: message.header.index,
+        net: IpNet::new(ip, message.header.prefix_len).ok()?,
+        is_usable_source: message.header.scope == AddressScope::Universe
+            && !message.header.flags.intersects(unusable)
+            && !is_link_local,
+    })
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(ip) => Some(ip.into()),
+        RouteAddress::Inet6(ip) => Some(ip.into()),
+        _ => None,
+    }
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        _ => None,
+    })
+}
+
+fn next_hops(message: RouteMessage) -> Option<Vec<Route>> {
+    let header = &message.header;
+    if header.kind != RouteType::Unicast || header.flags.contains(RouteFlags::Cloned) {
+        return None;
+    }
+    let mut destination: IpAddr = match header.address_family {
+        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+        _ => return None,
+    };
+    let (mut table, mut source, mut metric) = (header.table.into(), None, 0);
+    let mut hops = Vec::new();
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => destination = ip(address)?,
+            RouteAttribute::Table(id) => table = *id,
+            RouteAttribute::PrefSource(address) => source = ip(address),
+            RouteAttribute::Priority(priority) => metric = *priority,
+            RouteAttribute::Oif(device) => hops.push((*device, gateway(&message.attributes))),
+            RouteAttribute::MultiPath(paths) => {
+                hops.extend(
+                    paths
+                        .iter()
+                        .map(|path| (path.interface_index, gateway(&path.attributes))),
+                );
+            }
+            _ => {}
+        }
+    }
+    let destination = IpNet::new(destination, header.destination_prefix_length).ok()?;
+    let route = |(device, gateway)| Route {
+        table,
+        destination,
+        device,
+        gateway,
+        source,
+        metric,
+    };
+    Some(hops.into_iter().map(route).collect())
+}
+
+fn depends_on_mark(rule: &RuleMessage) -> bool {
+    rule.header.action != RuleAction::Nop
+        && rule.attributes.iter().any(|attribute| {
+            matches!(
+                attribute,
+                RuleAttribute::FwMark(_) | RuleAttribute::FwMask(_)
+            )
+        })
+}

@@ -1,0 +1,368 @@
+//! What the host's network means for the programs: which devices get which hooks, and what goes
+//! into the network maps. Pure.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+    str::FromStr,
+};
+
+use anyhow::{Context, Error, Result};
+use ipnet::IpNet;
+use nodeport_common::*;
+
+use super::{
+    snapshot::{Device, Framing, Kind, Snapshot},
+    sources,
+};
+use crate::services::objects::Node;
+
+/// kube-proxy's IPVS mode puts every ClusterIP on this device.
+const IPVS_DEVICE: &str = "kube-ipvs0";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Mode {
+    /// Native XDP on the uplinks where it is safe, and TC everywhere
+    #[default]
+    Auto,
+    /// Native XDP on every uplink, and TC everywhere
+    Xdp,
+    /// TC only
+    Tc,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Forward {
+    /// Redirect flows to other nodes past the host's stack, where that is safe
+    #[default]
+    Direct,
+    /// Send every flow through the host's routing and netfilter
+    Stack,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AddressChoice {
+    Primary,
+    Within(IpNet),
+}
+
+impl FromStr for AddressChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim() {
+            "primary" => Ok(Self::Primary),
+            cidr => cidr
+                .parse()
+                .map(Self::Within)
+                .ok()
+                .context("expected `primary`, or a CIDR such as 192.0.2.0/24"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct NetworkOptions {
+    /// Which hooks forward
+    #[arg(long, env = "NODEPORT_MODE", default_value = "auto")]
+    pub mode: Mode,
+
+    /// The devices where XDP may go [default: those with a default route or one of the Node's addresses]
+    #[arg(
+        long,
+        env = "NODEPORT_UPLINKS",
+        value_name = "NAME,..",
+        value_delimiter = ','
+    )]
+    pub uplinks: Vec<String>,
+
+    /// Clients in these ranges are pods of this node [default: the Node's podCIDRs]
+    #[arg(
+        long,
+        env = "NODEPORT_POD_CIDRS",
+        value_name = "CIDR,..",
+        value_delimiter = ','
+    )]
+    pub pod_cidrs: Vec<IpNet>,
+
+    /// Clients behind devices whose names start like this are pods of this node
+    #[arg(
+        long,
+        env = "NODEPORT_POD_INTERFACES",
+        value_name = "PREFIX,..",
+        value_delimiter = ','
+    )]
+    pub pod_interfaces: Vec<String>,
+
+    /// The addresses that serve node ports [default: every non-loopback address]
+    #[arg(
+        long,
+        env = "NODEPORT_NODEPORT_ADDRESSES",
+        value_name = "CIDR,..|primary",
+        value_delimiter = ','
+    )]
+    pub nodeport_addresses: Vec<AddressChoice>,
+
+    /// How flows to other nodes are forwarded
+    #[arg(long, env = "NODEPORT_FORWARD", default_value = "direct")]
+    pub forward: Forward,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Point {
+    // In the order of attachment: replies must be translated before requests are.
+    Egress,
+    Ingress,
+    Xdp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Hook {
+    pub point: Point,
+    pub device: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub hooks: BTreeSet<Hook>,
+    /// `runs_our_xdp` is false throughout; it is known only after attaching.
+    pub interfaces: HashMap<u32, Interface>,
+    pub addresses: HashMap<Address, HostAddress>,
+    pub prefixes: HashMap<PrefixKey, PrefixKind>,
+    pub sources: HashMap<PrefixKey, Address>,
+    /// Why no flow takes the direct route, if none does.
+    pub stack_only: Option<&'static str>,
+    pub has_ipsec: bool,
+}
+
+struct Planner<'a> {
+    snapshot: &'a Snapshot,
+    options: &'a NetworkOptions,
+    node: &'a Node,
+    uplinks: BTreeSet<u32>,
+}
+
+pub fn plan(snapshot: &Snapshot, options: &NetworkOptions, node: &Node) -> Plan {
+    let planner = Planner {
+        snapshot,
+        options,
+        node,
+        uplinks: uplinks(snapshot, options, node),
+    };
+    let devices = || snapshot.devices.iter();
+    let hooks = |device: &Device| {
+        let index = device.index;
+        planner.points(device).into_iter().map(move |point| Hook {
+            point,
+            device: index,
+        })
+    };
+    let sources = sources::by_destination(snapshot, &node.addresses).into_iter();
+    let pods = planner
+        .pod_cidrs()
+        .iter()
+        .map(|&cidr| (prefix_key(SCOPE_PODS, cidr), PrefixKind::Pods));
+    let has_ipsec = !snapshot.ipsec_policies.is_empty();
+    Plan {
+        hooks: devices().flat_map(hooks).collect(),
+        interfaces: devices()
+            .map(|device| (device.index, planner.interface(device)))
+            .collect(),
+        addresses: planner.addresses(),
+        prefixes: pods.chain(planner.encrypted_destinations()).collect(),
+        sources: sources
+            .map(|((device, net), source)| (prefix_key(device, net), source.into()))
+            .collect(),
+        stack_only: match options.forward {
+            Forward::Stack => Some("--forward stack"),
+            Forward::Direct if has_ipsec => Some("the host has IPsec policies"),
+            Forward::Direct => snapshot
+                .routes_by_mark
+                .then_some("the host routes by firewall mark"),
+        },
+        has_ipsec,
+    }
+}
+
+fn prefix_key(scope: u32, net: IpNet) -> PrefixKey {
+    let host_bits = net.max_prefix_len() - net.prefix_len();
+    PrefixKey::new(scope, &net.network().into(), 128 - u32::from(host_bits))
+}
+
+fn uplinks(snapshot: &Snapshot, options: &NetworkOptions, node: &Node) -> BTreeSet<u32> {
+    if !options.uplinks.is_empty() {
+        let named = snapshot
+            .devices
+            .iter()
+            .filter(|device| options.uplinks.contains(&device.name));
+        return named.map(|device| device.index).collect();
+    }
+    default_uplinks(snapshot, node)
+}
+
+fn default_uplinks(snapshot: &Snapshot, node: &Node) -> BTreeSet<u32> {
+    let node_addresses = snapshot
+        .addresses
+        .iter()
+        .filter(|address| node.addresses.contains(&address.net.addr()));
+    let with_default_route = snapshot
+        .default_routes()
+        .into_iter()
+        .map(|route| route.device);
+    with_default_route
+        .chain(node_addresses.map(|address| address.device))
+        .collect()
+}
+
+impl Planner<'_> {
+    fn pod_cidrs(&self) -> &[IpNet] {
+        if self.options.pod_cidrs.is_empty() {
+            &self.node.pod_cidrs
+        } else {
+            &self.options.pod_cidrs
+        }
+    }
+
+    fn master(&self, device: &Device) -> Option<&Device> {
+        self.snapshot
+            .device(device.master?)
+            .filter(|master| master.kind != Kind::Vrf)
+    }
+
+    fn points(&self, device: &Device) -> Vec<Point> {
+        match self.master(device).map(|master| master.kind) {
+            _ if device.framing == Framing::Unsupported => vec![],
+            // br_netfilter runs before the bridge's own ingress. Egress would see merely bridged frames.
+            Some(Kind::Bridge) => vec![Point::Ingress],
+            // The master of a bond or a team sees all that its members carry.
+            Some(_) => vec![],
+            None if self.wants_xdp(device) => vec![Point::Egress, Point::Ingress, Point::Xdp],
+            None => vec![Point::Egress, Point::Ingress],
+        }
+    }
+
+    fn wants_xdp(&self, device: &Device) -> bool {
+        let is_possible = self.uplinks.contains(&device.index)
+            && device.framing == Framing::Ethernet
+            && device.kind != Kind::Loopback;
+        // A NIC strips VLAN tags before XDP can see them. On veth, a redirect loses the sender's
+        // unfinished checksum.
+        let carries_vlans = || {
+            self.snapshot
+                .devices
+                .iter()
+                .any(|upper| upper.parent == Some(device.index))
+        };
+        match self.options.mode {
+            Mode::Auto => is_possible && device.kind == Kind::Hardware && !carries_vlans(),
+            Mode::Xdp => is_possible,
+            Mode::Tc => false,
+        }
+    }
+
+    fn interface(&self, device: &Device) -> Interface {
+        let routed = self
+            .master(device)
+            .filter(|master| master.kind == Kind::Bridge)
+            .unwrap_or(device);
+        let is_named_for_pods = |device: &Device| {
+            let prefixes = &self.options.pod_interfaces;
+            prefixes
+                .iter()
+                .any(|prefix| !prefix.is_empty() && device.name.starts_with(prefix))
+        };
+        let is_named = is_named_for_pods(device) || is_named_for_pods(routed);
+        let faces_workloads = is_named || self.faces_workloads(routed);
+        // With nothing to go by, guess: a pod taken for an outside client would escape NetworkPolicy.
+        let must_guess = self.pod_cidrs().is_empty() && self.options.pod_interfaces.is_empty();
+        Interface {
+            routed_ifindex: routed.index,
+            host_mac: [0, 2, 4].map(|at| u16::from_ne_bytes([routed.mac[at], routed.mac[at + 1]])),
+            has_link_header: device.framing == Framing::Ethernet,
+            runs_our_xdp: false,
+            faces_workloads,
+            faces_pods: is_named || (must_guess && faces_workloads),
+            reserved: [0; 2],
+        }
+    }
+
+    /// A pipe with a subnet of its own is a link to a network, as in a node that is itself a container.
+    fn faces_workloads(&self, device: &Device) -> bool {
+        let has_subnet = || {
+            let mut addresses = self.snapshot.addresses_of(device.index);
+            addresses.any(|address| {
+                address.is_usable_source && address.net.prefix_len() < address.net.max_prefix_len()
+            })
+        };
+        let has_only_pipes = || {
+            let mut ports = self
+                .snapshot
+                .devices
+                .iter()
+                .filter(|port| port.master == Some(device.index));
+            ports.all(|port| port.kind == Kind::Pipe)
+        };
+        let is_uplink = || {
+            self.uplinks.contains(&device.index)
+                || default_uplinks(self.snapshot, self.node).contains(&device.index)
+        };
+        match device.kind {
+            Kind::Pipe => !has_subnet() && !is_uplink(),
+            Kind::Bridge => has_only_pipes() && !is_uplink(),
+            _ => false,
+        }
+    }
+
+    fn addresses(&self) -> HashMap<Address, HostAddress> {
+        let choices = &self.options.nodeport_addresses;
+        let primaries =
+            Family::ALL.map(|family| sources::primary(self.snapshot, &self.node.addresses, family));
+        let is_chosen = |ip: IpAddr| {
+            choices.is_empty()
+                || choices.iter().any(|choice| match choice {
+                    AddressChoice::Primary => primaries.contains(&Some(ip)),
+                    AddressChoice::Within(net) => net.contains(&ip),
+                })
+        };
+        let mut addresses = HashMap::new();
+        for address in &self.snapshot.addresses {
+            let ip = address.net.addr();
+            let is_reachable =
+                !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+            let is_cluster_ip = self
+                .snapshot
+                .device(address.device)
+                .is_some_and(|device| device.name == IPVS_DEVICE);
+            let entry = addresses.entry(ip.into()).or_insert(HostAddress {
+                serves_node_ports: false,
+            });
+            entry.serves_node_ports |= is_reachable && !is_cluster_ip && is_chosen(ip);
+        }
+        addresses
+    }
+
+    /// Where policies apply to packets from this host's own addresses, which translated ones have.
+    fn encrypted_destinations(&self) -> impl Iterator<Item = (PrefixKey, PrefixKind)> {
+        let policies = &self.snapshot.ipsec_policies;
+        let own = || {
+            self.snapshot
+                .addresses
+                .iter()
+                .map(|address| address.net.addr())
+        };
+        policies
+            .iter()
+            .filter(move |policy| own().any(|ip| policy.source.contains(&ip)))
+            .map(|policy| {
+                let is_always = policies.iter().any(|other| {
+                    other.is_unconditional && other.destination.contains(&policy.destination)
+                });
+                let kind = if is_always {
+                    PrefixKind::AlwaysEncrypted
+                } else {
+                    PrefixKind::Encrypted
+                };
+                (prefix_key(SCOPE_IPSEC, policy.destination), kind)
+            })
+    }
+}

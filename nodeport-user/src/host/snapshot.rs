@@ -1,0 +1,99 @@
+//! The host's network as plain data.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::ipsec::Policy;
+
+pub const MAIN_TABLE: u32 = 254;
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub devices: Vec<Device>,
+    /// In the kernel's order, which puts a device's primary address first.
+    pub addresses: Vec<DeviceAddress>,
+    pub routes: Vec<Route>,
+    /// Whether an `ip rule` looks at the firewall mark, which is not set yet where we run.
+    pub routes_by_mark: bool,
+    pub ipsec_policies: Vec<Policy>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Device {
+    pub index: u32,
+    pub name: String,
+    pub kind: Kind,
+    pub framing: Framing,
+    pub mac: [u8; 6],
+    pub master: Option<u32>,
+    /// The device that a VLAN sits on.
+    pub parent: Option<u32>,
+    pub xdp_program: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// A NIC, real or emulated.
+    #[default]
+    Hardware,
+    Loopback,
+    Bridge,
+    Vrf,
+    Vlan,
+    /// One end of a pipe to a container or a guest: veth, netkit or tap.
+    Pipe,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    #[default]
+    Ethernet,
+    /// Packets start with the IP header.
+    Bare,
+    Unsupported,
+}
+
+#[derive(Clone, Debug)]
+pub struct DeviceAddress {
+    pub device: u32,
+    /// The address, with the length of its subnet.
+    pub net: IpNet,
+    /// Of global scope, and neither tentative nor deprecated.
+    pub is_usable_source: bool,
+}
+
+/// One next hop of a unicast route.
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub table: u32,
+    pub destination: IpNet,
+    pub device: u32,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    pub metric: u32,
+}
+
+impl Snapshot {
+    pub fn device(&self, index: u32) -> Option<&Device> {
+        self.devices.iter().find(|device| device.index == index)
+    }
+
+    pub fn addresses_of(&self, device: u32) -> impl Iterator<Item = &DeviceAddress> {
+        self.addresses
+            .iter()
+            .filter(move |address| address.device == device)
+    }
+
+    /// The main table's first, each table's in order of preference.
+    pub fn default_routes(&self) -> Vec<&Route> {
+        let mut routes: Vec<_> = self
+            .routes
+            .iter()
+            .filter(|route| route.destination.prefix_len() == 0)
+            .collect();
+        routes.sort_by_key(|route| (route.table != MAIN_TABLE, route.metric));
+        routes
+    }
+}

@@ -1,0 +1,160 @@
+//! Watches Services, EndpointSlices and this Node.
+
+use std::{
+    collections::HashMap,
+    fmt::Debug,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow};
+use backon::ExponentialBuilder;
+use futures::{Stream, StreamExt, future::ready, stream};
+use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
+use kube::{
+    Api, Client, Resource,
+    runtime::{
+        WatchStreamExt,
+        utils::ResetTimerBackoff,
+        watcher::{self, Event, ExponentialBackoff, watcher},
+    },
+};
+use serde::de::DeserializeOwned;
+
+use super::{Knowledge, Update, Viewpoint};
+use crate::services::{
+    catalog::Change,
+    objects::{Name, Node, Service, Slice},
+};
+
+/// A connection that dies silently is noticed when the watch should have ended.
+const WATCH_SECONDS: u32 = 60;
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// An event, with a whole list gathered into one.
+enum Observed<T> {
+    One(Name, Option<T>),
+    All(HashMap<Name, T>),
+    Failed(String),
+}
+
+enum Item {
+    Change(Change),
+    Problem(String),
+    NoSuchNode,
+}
+
+/// Ends with an error only if the Node does not exist at the start.
+pub fn watch(client: Client, viewpoint: Viewpoint) -> impl Stream<Item = Result<Update>> {
+    let Viewpoint {
+        node_name,
+        selector,
+    } = viewpoint;
+    let config = watcher::Config::default().timeout(WATCH_SECONDS);
+
+    let services = observe(&client, config.clone(), move |service| {
+        Service::new(service, &selector)
+    });
+    let services =
+        services.map(|observed| observed.into_item(Change::Service, Change::AllServices));
+
+    let with_cluster_ip = config.clone().labels("!service.kubernetes.io/headless");
+    let own_name = node_name.clone();
+    let slices = observe(&client, with_cluster_ip, move |slice: EndpointSlice| {
+        Slice::new(slice, &own_name)
+    });
+    let slices = slices.map(|observed| observed.into_item(Change::Slice, Change::AllSlices));
+
+    let only_this_node = config.fields(&format!("metadata.name={node_name}"));
+    let node = observe(&client, only_this_node, |node: core::Node| {
+        Some(Node::new(node))
+    })
+    .map(|observed| {
+        let node = match observed {
+            Observed::One(_, node) => node,
+            Observed::All(nodes) => nodes.into_values().next(),
+            Observed::Failed(problem) => return Item::Problem(problem),
+        };
+        node.map_or(Item::NoSuchNode, |node| Item::Change(Change::Node(node)))
+    });
+
+    let (mut has_services, mut has_slices, mut has_node) = (false, false, false);
+    stream::select_all([services.boxed(), slices.boxed(), node.boxed()]).map(move |item| {
+        let (change, problem) = match item {
+            Item::Change(change) => (Some(change), None),
+            Item::Problem(problem) => (None, Some(problem)),
+            Item::NoSuchNode if has_node => (None, Some(format!("the Node {node_name} has been deleted"))),
+            Item::NoSuchNode => {
+                return Err(anyhow!("the cluster has no Node named {node_name:?}; pass a --node-name from `kubectl get nodes`"));
+            }
+        };
+        has_services |= matches!(change, Some(Change::AllServices(_)));
+        has_slices |= matches!(change, Some(Change::AllSlices(_)));
+        has_node |= matches!(change, Some(Change::Node(_)));
+        Ok(Update {
+            changes: change.into_iter().collect(),
+            knowledge: if has_services && has_slices && has_node { Knowledge::Complete } else { Knowledge::Incomplete },
+            received: Instant::now(),
+            problem,
+        })
+    })
+}
+
+impl<T> Observed<T> {
+    fn into_item(
+        self,
+        one: fn(Name, Option<T>) -> Change,
+        all: fn(HashMap<Name, T>) -> Change,
+    ) -> Item {
+        match self {
+            Self::One(name, object) => Item::Change(one(name, object)),
+            Self::All(objects) => Item::Change(all(objects)),
+            Self::Failed(problem) => Item::Problem(problem),
+        }
+    }
+}
+
+/// Objects are made compact as each page arrives, so that a list is never held whole.
+fn observe<K, T, F>(
+    client: &Client,
+    config: watcher::Config,
+    compact: F,
+) -> impl Stream<Item = Observed<T>> + use<K, T, F>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    F: Fn(K) -> Option<T>,
+{
+    let delays = ExponentialBuilder::new()
+        .with_min_delay(FIRST_RETRY)
+        .with_max_delay(LONGEST_RETRY);
+    // Each failing list starts with an event that looks like success, so only quiet resets the delay.
+    let backoff = ResetTimerBackoff::new(
+        ExponentialBackoff::from(delays.with_jitter().without_max_times()),
+        3 * LONGEST_RETRY,
+    );
+    let mut listed = HashMap::new();
+    watcher(Api::<K>::all(client.clone()), config)
+        .backoff(backoff)
+        .filter_map(move |event| {
+            ready(match event {
+                Ok(Event::Apply(object)) => {
+                    Some(Observed::One(Name::of(object.meta()), compact(object)))
+                }
+                Ok(Event::Delete(object)) => Some(Observed::One(Name::of(object.meta()), None)),
+                Ok(Event::Init) => {
+                    listed.clear();
+                    None
+                }
+                Ok(Event::InitApply(object)) => {
+                    let name = Name::of(object.meta());
+                    listed.extend(compact(object).map(|object| (name, object)));
+                    None
+                }
+                Ok(Event::InitDone) => Some(Observed::All(std::mem::take(&mut listed))),
+                Err(error) => Some(Observed::Failed(format!(
+                    "watching {}: {error}",
+                    K::plural(&())
+                ))),
+            })
+        })
+}
