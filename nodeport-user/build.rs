@@ -1,6 +1,6 @@
 //! Compiles the BPF programs, for `dataplane::programs` to embed.
 
-use std::{env, path::PathBuf};
+use std::{env, fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -19,6 +19,32 @@ fn build() -> Result<()> {
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("cargo set no OUT_DIR")?);
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("bpf");
     let object = nodeport_build::compile("dataplane", &target_dir)?;
-    std::fs::copy(object, out_dir.join("dataplane.o"))?;
-    Ok(())
+    let mut bytes = fs::read(object)?;
+    rename_i8_to_char(&mut bytes).context("the BPF object's BTF is not as expected")?;
+    Ok(fs::write(out_dir.join("dataplane.o"), bytes)?)
+}
+
+/// bpftool prints an array as text only if its elements' type is named `char`, and no one-byte type
+/// of Rust is.
+fn rename_i8_to_char(object: &mut [u8]) -> Option<()> {
+    const BTF_HEADER_START: [u8; 8] = [0x9f, 0xeb, 1, 0, 24, 0, 0, 0];
+    const KIND_INT: u32 = 1 << 24;
+    let find = |within: &[u8], wanted: &[u8]| {
+        within
+            .windows(wanted.len())
+            .position(|window| window == wanted)
+    };
+
+    let header = find(object, &BTF_HEADER_START)?;
+    let word =
+        |at: usize| Some(u32::from_le_bytes(*object.get(header + at..)?.first_chunk()?) as usize);
+    let part = |at| Some(header + 24 + word(at)?..header + 24 + word(at)? + word(at + 4)?);
+    let (types, strings) = (part(8)?, part(16)?);
+    let name = |wanted: &[u8]| Some(find(object.get(strings.clone())?, wanted)? as u32 + 1);
+    let (old, new) = (name(b"\0i8\0")?, name(b"\0char\0")?);
+
+    let one_byte_int = [old, KIND_INT, 1].map(u32::to_le_bytes);
+    let entry = types.start + find(object.get(types)?, one_byte_int.as_flattened())?;
+    object[entry..entry + 4].copy_from_slice(&new.to_le_bytes());
+    Some(())
 }

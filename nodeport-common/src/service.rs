@@ -11,6 +11,9 @@ pub const MAX_SET_SIZE_LOG2: u32 = 16;
 /// The slot of a flow that belongs to no Service.
 pub const NO_SLOT: u32 = u32::MAX;
 
+/// NUL-terminated. The build gives `i8` the name `char` in BTF, so that bpftool prints a string.
+pub type Text<const N: usize> = [i8; N];
+
 stored! {
     #[repr(C, align(4))]
     pub struct ServiceKey {
@@ -41,19 +44,18 @@ stored! {
         /// Still serving but not chosen: they keep the UDP flows that they have.
         pub draining_backends: u32,
         /// Zero without session affinity.
-        pub affinity: Ticks,
+        pub affinity_seconds: u32,
         pub policy: TrafficPolicy,
         /// Whether a backend on this node may be listening on the node port itself.
         pub backend_on_node_port: bool,
         pub reserved: [u8; 2],
     }
 
-    /// NUL-terminated text, which bpftool prints as a string.
     #[repr(C)]
     pub struct Owner {
         /// `namespace/name`.
-        pub service: [u8; 128],
-        pub uid: [u8; 40],
+        pub service: Text<128>,
+        pub uid: Text<40>,
     }
 
     #[repr(C)]
@@ -81,7 +83,7 @@ stored! {
     #[repr(C)]
     pub struct Backend {
         /// `address:port` for readers of the map; the programs use `wire`.
-        pub endpoint: [u8; 48],
+        pub endpoint: Text<48>,
         pub wire: Endpoint,
     }
 

@@ -164,10 +164,13 @@ fn choose_once(mut work: Work) -> Choice {
         client: work.packet.tuple.source,
         service: work.service,
     };
-    let is_sticky = work.frontend.affinity.0 != 0;
+    let is_sticky = work.frontend.affinity_seconds != 0;
     if is_sticky
         && let Some(affinity) = AFFINITY.find(&client)
-        && work.now.is_within(work.frontend.affinity, affinity.renewed)
+        && work.now.is_within(
+            Ticks::from_secs(work.frontend.affinity_seconds),
+            affinity.renewed,
+        )
     {
         work.backend = affinity.endpoint;
         affinity.renewed = work.now;

@@ -81,6 +81,11 @@ pub fn nodeport_expire(context: TcContext) -> i32 {
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
+/// Puts the name `char` among the BTF strings, for the build to give to `i8`.
+#[unsafe(export_name = "char")]
+#[expect(non_upper_case_globals, reason = "the name is what matters")]
+static char: i8 = 1;
+
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     // The verifier rejects this loop, so a program that could panic never loads.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use nodeport_common::*;
 use serde::Serialize;
 
-use super::{clock, maps::Maps, text::from_field};
+use super::{maps::Maps, text::from_field};
 
 /// One entry of `services`, with its backends and counters.
 #[derive(Debug, Serialize)]
@@ -20,7 +20,7 @@ pub struct ServedPort {
     pub external_traffic_policy: &'static str,
     /// Absent without session affinity.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub affinity_seconds: Option<u64>,
+    pub affinity_seconds: Option<u32>,
     /// Those that new flows from outside go to.
     pub backends: Vec<ServedBackend>,
     /// Those that only keep their flows, or take new ones from the node and its pods.
@@ -113,8 +113,7 @@ fn read(maps: &Maps, key: ServiceKey) -> Result<Option<ServedPort>> {
         service: from_field(&service.owner.service),
         uid: from_field(&service.owner.uid),
         external_traffic_policy: policy,
-        affinity_seconds: (frontend.affinity.0 != 0)
-            .then(|| clock::duration(frontend.affinity).as_secs()),
+        affinity_seconds: Some(frontend.affinity_seconds).filter(|&seconds| seconds != 0),
         backends,
         other_backends,
         counters: PortCounters {

@@ -15,6 +15,8 @@ use super::selector::LabelSelector;
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+/// The API server's limit.
+const LONGEST_AFFINITY_SECONDS: i32 = 86_400;
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
 
 /// `namespace/name`.
@@ -188,7 +190,7 @@ fn affinity(spec: &core::ServiceSpec) -> Option<Duration> {
     let config = spec.session_affinity_config.as_ref();
     let seconds = config.and_then(|config| config.client_ip.as_ref()?.timeout_seconds);
     let seconds = seconds
-        .filter(|&seconds| seconds > 0)
+        .filter(|seconds| (1..=LONGEST_AFFINITY_SECONDS).contains(seconds))
         .unwrap_or(DEFAULT_AFFINITY_SECONDS);
     (spec.session_affinity.as_deref() == Some("ClientIP"))
         .then(|| Duration::from_secs(seconds as u64))

@@ -288,7 +288,9 @@ fn encode(key: ServiceKey, frontend: &catalog::Frontend) -> Installed {
             cluster_backends: selection.cluster.len() as u32,
             local_backends: selection.local.len() as u32,
             draining_backends: selection.draining.len() as u32,
-            affinity: frontend.affinity.map_or(Ticks(0), clock::ticks),
+            affinity_seconds: frontend
+                .affinity
+                .map_or(0, |timeout| timeout.as_secs() as u32),
             policy: frontend.policy,
             backend_on_node_port: backends
                 .iter()
