@@ -1,0 +1,187 @@
+//! Runs a test's body in a lab of its own, or in one that many tests share.
+
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicU16, Ordering},
+    },
+    thread,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nodeport_lab::{Family, Feed, Lab, LabOptions, Mode, PodNetwork, Protocol, ProxyMode};
+
+/// A test for each of our modes, from functions that take a [`Mode`].
+macro_rules! in_both_modes {
+    ($($body:ident),+ $(,)?) => {$(
+        mod $body {
+            #[test]
+            fn tc() {
+                super::$body(nodeport_lab::Mode::Tc);
+            }
+            #[test]
+            fn xdp() {
+                super::$body(nodeport_lab::Mode::Xdp);
+            }
+        }
+    )+};
+}
+
+/// A test for each dataplane, from functions that take a [`Case`].
+///
+/// Each runs in both families, for the protocols and on the pod network that are named first.
+macro_rules! on_every_dataplane {
+    ($protocols:tt: $($scenario:ident),+ $(,)?) => {
+        on_every_dataplane!($protocols on Routed: $($scenario),+);
+    };
+    ($protocols:tt on $pods:ident: $($scenario:ident),+ $(,)?) => {$(
+        mod $scenario {
+            on_every_dataplane!(@test tc, Ours(Mode::Tc), $protocols, $pods, $scenario);
+            on_every_dataplane!(@test xdp, Ours(Mode::Xdp), $protocols, $pods, $scenario);
+            on_every_dataplane!(@test iptables, KubeProxy(ProxyMode::Iptables), $protocols, $pods, $scenario);
+            on_every_dataplane!(@test nftables, KubeProxy(ProxyMode::Nftables), $protocols, $pods, $scenario);
+        }
+    )+};
+    (@test $name:ident, $kind:ident($mode:ident::$variant:ident), [$($protocol:ident),+], $pods:ident, $scenario:ident) => {
+        #[test]
+        fn $name() {
+            crate::harness::Dataplane::$kind(nodeport_lab::$mode::$variant).run(
+                nodeport_lab::PodNetwork::$pods,
+                &[$(nodeport_lab::Protocol::$protocol),+],
+                super::$scenario,
+            );
+        }
+    };
+}
+
+/// `ensure!` for equality, which shows both sides.
+macro_rules! ensure_eq {
+    ($seen:expr, $wanted:expr $(,)?) => {
+        match (&$seen, &$wanted) {
+            (seen, wanted) => anyhow::ensure!(
+                seen == wanted,
+                "{}:{}: `{}` is {seen:?}, not {wanted:?}",
+                file!(),
+                line!(),
+                stringify!($seen)
+            ),
+        }
+    };
+}
+
+mod case;
+mod route;
+
+pub use case::Case;
+pub use route::Route;
+
+/// By default kube-proxy waits a second between syncs, in both modes, which only slows the tests.
+pub const PROMPT_KUBE_PROXY: &[&str] = &["--iptables-min-sync-period=20ms"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dataplane {
+    Ours(Mode),
+    KubeProxy(ProxyMode),
+}
+
+impl Dataplane {
+    pub fn options(self) -> LabOptions<'static> {
+        let mut options = LabOptions::default();
+        match self {
+            Self::Ours(mode) => options.agents = Some(mode),
+            Self::KubeProxy(mode) => {
+                options.kube_proxy = Some(mode);
+                options.kube_proxy_flags = PROMPT_KUBE_PROXY;
+            }
+        }
+        options
+    }
+
+    /// For tests that use only ports from [`Lab::fresh_node_port`] and leave the daemons running.
+    pub fn in_shared_lab(self, body: impl FnOnce(&Lab) -> Result<()>) {
+        static LABS: [OnceLock<Result<Lab>>; 4] = [const { OnceLock::new() }; 4];
+        let position = match self {
+            Self::Ours(mode) => mode as usize,
+            Self::KubeProxy(mode) => 2 + mode as usize,
+        };
+        match LABS[position].get_or_init(|| Lab::start(self.options())) {
+            Ok(lab) => check(lab, body),
+            Err(error) => panic!("the lab did not start: {error:#}"),
+        }
+    }
+
+    pub fn run(self, pods: PodNetwork, protocols: &[Protocol], scenario: fn(&Case) -> Result<()>) {
+        let body = |lab: &Lab| Case::run_all(lab, protocols, scenario);
+        if pods == PodNetwork::default() {
+            self.in_shared_lab(body);
+        } else {
+            in_own_lab(
+                LabOptions {
+                    pods,
+                    ..self.options()
+                },
+                body,
+            );
+        }
+    }
+}
+
+/// Agents fed from a folder: the quickest lab that forwards.
+pub fn without_api_server(mode: Mode) -> LabOptions<'static> {
+    LabOptions {
+        feed: Feed::Manifests,
+        ..Dataplane::Ours(mode).options()
+    }
+}
+
+pub fn in_own_lab(options: LabOptions, body: impl FnOnce(&Lab) -> Result<()>) {
+    match Lab::start(options) {
+        Ok(lab) => check(&lab, body),
+        Err(error) => panic!("the lab did not start: {error:#}"),
+    }
+}
+
+fn check(lab: &Lab, body: impl FnOnce(&Lab) -> Result<()>) {
+    if let Err(error) = body(lab) {
+        lab.sandbox.print_logs();
+        panic!("{error:#}");
+    }
+}
+
+/// Runs `body` for each protocol in both families, all at once, and reports every failure.
+pub fn for_each_variant(
+    protocols: &[Protocol],
+    body: impl Fn(Protocol, Family) -> Result<()> + Sync,
+) -> Result<()> {
+    let body = &body;
+    let failures: Vec<_> = thread::scope(|scope| {
+        let start = |protocol, family| {
+            scope.spawn(move || {
+                body(protocol, family).with_context(|| format!("{protocol:?} {family:?}"))
+            })
+        };
+        let running: Vec<_> = protocols
+            .iter()
+            .flat_map(|&protocol| Family::ALL.map(|family| start(protocol, family)))
+            .collect();
+        running
+            .into_iter()
+            .filter_map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|_| Err(anyhow!("a panic")))
+                    .err()
+            })
+            .map(|error| format!("{error:#}"))
+            .collect()
+    });
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+/// A source port that has not been used lately, so that a new socket is a new flow everywhere.
+pub fn fresh_source_port() -> u16 {
+    const PORTS: std::ops::Range<u16> = 12_000..28_384;
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % (PORTS.end - PORTS.start)
+}
