@@ -5,7 +5,10 @@ use std::{any::Any, path::Path};
 use anyhow::Result;
 use nodeport_lab::{Agent, KubeProxy, Mode, Namespace, ProxyMode, Source};
 
-use crate::{topology::Target, wire::Programs};
+use crate::{
+    topology::Target,
+    wire::{Equipment, Programs},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {
@@ -44,12 +47,12 @@ impl Contender {
         node: &Namespace,
         [a, b]: [&str; 2],
         kubeconfig: &Path,
-        programs: &[u8],
+        equipment: &Equipment,
     ) -> Result<Box<dyn Any>> {
         Ok(match self {
             Self::BareRedirect => Box::new([
-                Programs::redirect(programs, node.device(a), b)?,
-                Programs::redirect(programs, node.device(b), a)?,
+                Programs::redirect(equipment, node.device(a), b)?,
+                Programs::redirect(equipment, node.device(b), a)?,
             ]),
             Self::Routing => Box::new(()),
             Self::KubeProxy(mode) => Box::new(KubeProxy::start(node, kubeconfig, mode)?),

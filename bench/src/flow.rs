@@ -93,7 +93,7 @@ impl Flows {
         };
         let numbered = self.flows.iter().zip(self.first_number..);
         let sent: Vec<_> = numbered.filter_map(frame).collect();
-        let passage = rig.pass(self.target.path(step), &sent)?;
+        let passage = rig.pass(self.target.path(step), &sent, sent.len())?;
         let mut delivered = passage.captured;
         delivered.retain(|frame| Packet::parse(frame, step).is_some_and(|p| self.accept(&p)));
         Ok(Exchange {

@@ -28,6 +28,7 @@ use crate::{
     measure::{MEASURES, Measure, Trial},
     report::{Row, Table},
     rig::Rig,
+    wire::Equipment,
 };
 
 /// Measure node CPU time per packet, beside kube-proxy and the kernel's own floors
@@ -73,14 +74,16 @@ fn chosen<T: Copy>(all: &[T], name: impl Fn(T) -> &'static str, only: &[String])
 }
 
 fn run(options: &Options) -> Result<()> {
-    let programs = fs::read(&options.wire_object)
+    let object = fs::read(&options.wire_object)
         .with_context(|| format!("cannot read {}", options.wire_object.display()))?;
+    let capacity = options.flows;
+    let equipment = Equipment { object, capacity };
     progress("Starting etcd and kube-apiserver");
     let cluster = Cluster::start()?;
     let mut rigs = Vec::new();
     for contender in chosen(&Contender::ALL, Contender::name, &options.only) {
         progress(&format!("Starting {}", contender.name()));
-        let rig = Rig::build(&cluster, contender, &programs);
+        let rig = Rig::build(&cluster, contender, &equipment);
         rigs.push(rig.with_context(|| format!("cannot start {}", contender.name()))?);
     }
     // Only now, or the programs started above would inherit it.

@@ -76,7 +76,7 @@ pub struct Sample {
 pub struct Trial<'a> {
     measure: Measure,
     rig: &'a mut Rig,
-    /// What each sample sends on the established flows.
+    /// One for each established flow.
     frames: Vec<Vec<u8>>,
     pub samples: Vec<Sample>,
 }
@@ -111,12 +111,13 @@ impl<'a> Trial<'a> {
                 }
             }
             step => {
+                let total = self.frames.len().max(PACKETS_PER_SAMPLE);
                 let passage = self
                     .rig
-                    .pass(self.measure.target.path(step), &self.frames)?;
+                    .pass(self.measure.target.path(step), &self.frames, total)?;
                 Sample {
                     node_time: passage.node_time,
-                    sent: self.frames.len() as u64,
+                    sent: total as u64,
                     delivered: passage.counted,
                 }
             }
@@ -131,8 +132,8 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Opens the flows, shows the sink the correct form of each timed frame, and returns a sample's
-/// worth of frames to send.
+/// Opens the flows, shows the sink the correct form of each timed frame, and returns the
+/// frames to send.
 fn establish(measure: Measure, rig: &mut Rig, flow_count: u32) -> Result<Vec<Vec<u8>>> {
     let mut flows = measure.new_flows(rig, flow_count);
     let mut exchange = |step| {
@@ -148,9 +149,6 @@ fn establish(measure: Measure, rig: &mut Rig, flow_count: u32) -> Result<Vec<Vec
     }
     let timed = exchange(measure.step)?;
     let [_, receiver] = measure.target.path(measure.step);
-    for frame in &timed.delivered {
-        rig.wire(receiver).expect(frame)?;
-    }
-    let length = timed.sent.len().max(PACKETS_PER_SAMPLE);
-    Ok(timed.sent.into_iter().cycle().take(length).collect())
+    rig.wire(receiver).expect(&timed.delivered)?;
+    Ok(timed.sent)
 }

@@ -15,7 +15,7 @@ use crate::{
     frame::Mac,
     napi::Receivers,
     topology::{GATEWAY, NODE, NODE_MAC, REMOTE_PODS, Side, WIRE_MAC},
-    wire::Wire,
+    wire::{Equipment, Wire},
 };
 
 /// Fits the 256 slots of a veth's queue.
@@ -45,7 +45,7 @@ pub struct Passage {
 }
 
 impl Rig {
-    pub fn build(cluster: &Cluster, contender: Contender, programs: &[u8]) -> Result<Self> {
+    pub fn build(cluster: &Cluster, contender: Contender, equipment: &Equipment) -> Result<Self> {
         let number = Contender::ALL
             .iter()
             .take_while(|&&c| c != contender)
@@ -62,13 +62,13 @@ impl Rig {
         for side in Side::ALL {
             let port = outside.device(&ports[side as usize]);
             plug_in(side, node.device(&devices[side as usize]), port)?;
-            wires.push(Wire::behind(port, programs)?);
+            wires.push(Wire::behind(port, equipment)?);
         }
         node.default_route(Side::Clients.subnet().host(GATEWAY))?;
         node.route(REMOTE_PODS.cidrs(), Side::OtherNodes.subnet().host(GATEWAY))?;
 
         let uplinks = [Side::Clients, Side::OtherNodes].map(|side| &*devices[side as usize]);
-        let forwarder = contender.start(&node, uplinks, cluster.kubeconfig(), programs)?;
+        let forwarder = contender.start(&node, uplinks, cluster.kubeconfig(), equipment)?;
         let receivers = |name: &String| Receivers::start(node.device(name));
         Ok(Self {
             contender,
@@ -92,14 +92,21 @@ impl Rig {
         &mut self.wires[side as usize]
     }
 
-    /// Sends frames in bursts, each once the one before has come out on the other side.
-    pub fn pass(&mut self, [from, to]: [Side; 2], frames: &[Vec<u8>]) -> Result<Passage> {
+    /// Sends `total` frames, going round `frames`. Each burst waits for the last to come out.
+    pub fn pass(
+        &mut self,
+        [from, to]: [Side; 2],
+        frames: &[Vec<u8>],
+        total: usize,
+    ) -> Result<Passage> {
         while self.wire(to).captured()?.is_some() {}
         let (time_before, counted_before) = (self.node_time()?, self.wire(to).counted()?);
         let mut captured = Vec::new();
-        for burst in frames.chunks(BURST) {
-            let due = self.arrivals(to, &mut captured)? + burst.len() as u64;
-            for frame in burst {
+        let mut queue = frames.iter().cycle();
+        for done in (0..total).step_by(BURST) {
+            let burst = BURST.min(total - done);
+            let due = self.arrivals(to, &mut captured)? + burst as u64;
+            for frame in queue.by_ref().take(burst) {
                 self.wire(from).send(frame)?;
             }
             let sent = Instant::now();

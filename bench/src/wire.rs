@@ -14,8 +14,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf,
-    maps::{Array, HashMap},
+    Ebpf, EbpfLoader,
+    maps::{Array, HashMap, MapData},
     programs::{Xdp, XdpMode},
 };
 use nix::{
@@ -32,13 +32,21 @@ use crate::napi::Receivers;
 const LONGEST_FRAME: usize = 84;
 const CAPTURE_BUFFER: usize = 4 << 20;
 
+pub struct Equipment {
+    pub object: Vec<u8>,
+    /// How many frames a sink can expect. A roomier table would evict more of the node's cache.
+    pub capacity: u32,
+}
+
 /// One copy of the programs in `nodeport-ebpf`'s `wire`, attached for as long as it lives.
 pub struct Programs(Ebpf);
 
 impl Programs {
     /// Sends every frame that arrives on `from` out of the device `to` in the same namespace.
-    pub fn redirect(object: &[u8], from: Device, to: &str) -> Result<Self> {
-        let mut programs = Self(Ebpf::load(object)?);
+    pub fn redirect(equipment: &Equipment, from: Device, to: &str) -> Result<Self> {
+        let mut loader = EbpfLoader::new();
+        loader.map_max_entries("EXPECTED", equipment.capacity);
+        let mut programs = Self(loader.load(&equipment.object)?);
         let index = from.namespace.enter(|| Ok(if_nametoindex(to)?))?;
         Array::try_from(programs.map("TARGET")?)?.set(0, index, 0)?;
         programs.attach("redirect", from)?;
@@ -66,11 +74,11 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn behind(port: Device, object: &[u8]) -> Result<Self> {
+    pub fn behind(port: Device, equipment: &Equipment) -> Result<Self> {
         let [inject, feed] = ["i", "f"].map(|role| format!("{}{role}", port.name));
         let [inject, feed] = [&inject, &feed].map(|name| port.namespace.device(name));
         link::veth(inject, feed)?;
-        let mut programs = Programs::redirect(object, feed, port.name)?;
+        let mut programs = Programs::redirect(equipment, feed, port.name)?;
         programs.attach("sink", port)?;
 
         let capture = packet_socket(port, libc::ETH_P_ALL as u16)?;
@@ -89,13 +97,19 @@ impl Wire {
         Ok(())
     }
 
-    /// From now on the sink counts this frame, and no longer captures it.
-    pub fn expect(&mut self, frame: &[u8]) -> Result<()> {
-        let mut key = [0; LONGEST_FRAME];
-        key[..frame.len()].copy_from_slice(frame);
-        let mut expected: HashMap<_, [u8; LONGEST_FRAME], u8> =
+    /// From now on the sink counts these frames, and captures all others.
+    pub fn expect(&mut self, frames: &[Vec<u8>]) -> Result<()> {
+        let mut expected: HashMap<&mut MapData, [u8; LONGEST_FRAME], u8> =
             self.programs.map("EXPECTED")?.try_into()?;
-        Ok(expected.insert(key, 0, 0)?)
+        for earlier in expected.keys().collect::<Vec<_>>() {
+            expected.remove(&earlier?)?;
+        }
+        for frame in frames {
+            let mut key = [0; LONGEST_FRAME];
+            key[..frame.len()].copy_from_slice(frame);
+            expected.insert(key, 0, 0)?;
+        }
+        Ok(())
     }
 
     pub fn counted(&mut self) -> Result<u64> {

@@ -18,9 +18,9 @@ const LONG: usize = 84;
 #[map]
 static TARGET: Array<u32> = Array::with_max_entries(1, 0);
 
-/// The whole frames, padded with zeros, that `sink` counts.
+/// The whole frames, padded with zeros, that `sink` counts. The loader sets the size.
 #[map]
-static EXPECTED: HashMap<[u8; LONG], u8> = HashMap::with_max_entries(1 << 19, BPF_F_NO_PREALLOC);
+static EXPECTED: HashMap<[u8; LONG], u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
 #[map]
 static COUNTED: Array<u64> = Array::with_max_entries(1, 0);
