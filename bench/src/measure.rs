@@ -30,7 +30,8 @@ pub const MEASURES: &[Measure] = &[
     Measure::new("tcp6-reply", Tcp, V6, Reply),
     Measure::new("local", Tcp, V4, Request).towards(Target::LocalBackends),
     Measure::new("local-reply", Tcp, V4, Reply).towards(Target::LocalBackends),
-    Measure::new("foreign", Udp, V4, Request).towards(Target::Foreign),
+    Measure::new("foreign", Udp, V4, Request).towards(Target::OtherPods),
+    Measure::new("foreign-backend", Udp, V4, Request).towards(Target::BackendsDirectly),
     // Last, because it leaves many flows in the contenders' tables.
     Measure::new("first-packet", Tcp, V4, Open),
 ];

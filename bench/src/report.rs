@@ -83,7 +83,8 @@ fn describe(measure: Measure, flows: u32) -> String {
     let path = match measure.target {
         Target::RemoteBackends => "remote backends",
         Target::LocalBackends => "local backends",
-        Target::Foreign => "not for a node port",
+        Target::OtherPods => "routed to pods of no Service",
+        Target::BackendsDirectly => "routed to backends, not through a node port",
     };
     format!("{protocol} over {family}, {packets}, {path}")
 }

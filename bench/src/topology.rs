@@ -48,31 +48,34 @@ impl Side {
 pub enum Target {
     RemoteBackends,
     LocalBackends,
-    /// The remote pods, addressed directly: the node only routes.
-    Foreign,
+    /// Remote pods of no Service: the node only routes.
+    OtherPods,
+    /// The remote backends, addressed directly: the node only routes, but cannot tell at a glance.
+    BackendsDirectly,
 }
 
 impl Target {
     pub fn pods(self) -> [Addresses; 10] {
-        let subnet = match self {
-            Self::LocalBackends => LOCAL_PODS,
-            Self::RemoteBackends | Self::Foreign => REMOTE_PODS,
+        let (subnet, first) = match self {
+            Self::LocalBackends => (LOCAL_PODS, 10),
+            Self::RemoteBackends | Self::BackendsDirectly => (REMOTE_PODS, 10),
+            Self::OtherPods => (REMOTE_PODS, 100),
         };
-        std::array::from_fn(|index| subnet.host(10 + index as u8))
+        std::array::from_fn(|index| subnet.host(first + index as u8))
     }
 
     pub fn node_port(self) -> Option<u16> {
         match self {
             Self::RemoteBackends => Some(30080),
             Self::LocalBackends => Some(30081),
-            Self::Foreign => None,
+            Self::OtherPods | Self::BackendsDirectly => None,
         }
     }
 
     pub fn side(self) -> Side {
         match self {
             Self::LocalBackends => Side::LocalPods,
-            Self::RemoteBackends | Self::Foreign => Side::OtherNodes,
+            Self::RemoteBackends | Self::OtherPods | Self::BackendsDirectly => Side::OtherNodes,
         }
     }
 
