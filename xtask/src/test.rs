@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The integration tests that run in guests. `kernel` runs nowhere else.
-const GUEST_TESTS: &[&str] = &["kernel"];
+const GUEST_TESTS: &[&str] = &["kernel", "packets"];
 
 #[derive(clap::Args)]
 pub struct Options {

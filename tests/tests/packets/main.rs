@@ -1,0 +1,8 @@
+//! Whole frames through the loaded programs, by `BPF_PROG_TEST_RUN`. Nothing is sent anywhere.
+
+mod any_frame;
+mod exceptions;
+mod frame;
+mod rig;
+mod routes;
+mod untouched;

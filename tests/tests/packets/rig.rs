@@ -1,0 +1,443 @@
+//! One node with a real agent, and no neighbours but static ones.
+//!
+//! ```text
+//! clients -- front -- node -- back -- remote pod
+//!                       \---- pod0 -- local pod
+//! ```
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{
+        LazyLock, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU16, Ordering},
+    },
+};
+
+use anyhow::{Result, bail};
+use aya::{
+    maps::{HashMap, Map, MapData, PerCpuArray},
+    programs::{SchedClassifier, TestRun, TestRunOptions, Xdp},
+};
+use aya_obj::programs::XdpAttachType;
+use nodeport_common::{Flow, Protocol, Reason, Side, Tuple, WirePort};
+use nodeport_lab::{Agent, Family, Manifests, Mode, Namespace, Sandbox, Source};
+use serde_json::json;
+use zerocopy::TryFromBytes;
+
+use crate::frame::{Frame, Link, Step, Transport};
+
+pub const REMOTE_PORT: u16 = 30080;
+pub const LOCAL_PORT: u16 = 30081;
+const TARGET_PORT: u16 = 8080;
+const TRANSPORTS: [Transport; 3] = [Transport::Tcp, Transport::Udp, Transport::Sctp];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    name: &'static str,
+    index: u32,
+    /// The node is host 1 of this subnet, and its neighbour host 2.
+    subnet: u8,
+}
+
+pub const FRONT: Device = Device {
+    name: "front",
+    index: 101,
+    subnet: 1,
+};
+pub const BACK: Device = Device {
+    name: "back",
+    index: 102,
+    subnet: 2,
+};
+pub const POD: Device = Device {
+    name: "pod0",
+    index: 103,
+    subnet: 3,
+};
+const CLIENT_SUBNET: u8 = 10;
+const REMOTE_POD_SUBNET: u8 = 20;
+
+impl Device {
+    /// Of a frame that the node receives there.
+    pub fn inward(self) -> Link {
+        Link {
+            from: [2, 0, 0, 0, self.subnet, 2],
+            to: [2, 0, 0, 0, self.subnet, 1],
+        }
+    }
+
+    pub fn outward(self) -> Link {
+        self.inward().reversed()
+    }
+}
+
+fn address(family: Family, subnet: u8, host: u8) -> IpAddr {
+    match family {
+        Family::V4 => [10, 0, subnet, host].into(),
+        Family::V6 => [0xfd00, 0xabcd, 0, subnet.into(), 0x1234, 0, 0, host.into()].into(),
+    }
+}
+
+/// A protocol and family, with a client port that no other case has.
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub family: Family,
+    pub transport: Transport,
+    client_port: u16,
+}
+
+impl Case {
+    pub fn new(family: Family, transport: Transport) -> Self {
+        static NEXT_PORT: AtomicU16 = AtomicU16::new(40_000);
+        let client_port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
+        Self {
+            family,
+            transport,
+            client_port,
+        }
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Family::ALL
+            .into_iter()
+            .flat_map(|family| TRANSPORTS.map(|transport| Self::new(family, transport)))
+    }
+
+    fn socket(self, subnet: u8, host: u8, port: u16) -> SocketAddr {
+        SocketAddr::new(address(self.family, subnet, host), port)
+    }
+
+    pub fn client(self) -> SocketAddr {
+        self.socket(CLIENT_SUBNET, 7, self.client_port)
+    }
+
+    /// The local pod as a client.
+    pub fn pod_client(self) -> SocketAddr {
+        self.socket(POD.subnet, 2, self.client_port)
+    }
+
+    pub fn node(self, port: u16) -> SocketAddr {
+        self.socket(FRONT.subnet, 1, port)
+    }
+
+    /// What a remote backend sees as its client.
+    pub fn masquerade(self) -> SocketAddr {
+        self.socket(BACK.subnet, 1, self.client_port)
+    }
+
+    pub fn remote_pod(self) -> SocketAddr {
+        self.socket(REMOTE_POD_SUBNET, 5, TARGET_PORT)
+    }
+
+    pub fn local_pod(self) -> SocketAddr {
+        self.socket(POD.subnet, 2, TARGET_PORT)
+    }
+
+    pub fn router(self, device: Device) -> SocketAddr {
+        self.socket(device.subnet, 2, 0)
+    }
+
+    /// The outside client's first packet.
+    pub fn opening(self, node_port: u16) -> Frame {
+        Frame::new(
+            FRONT.inward(),
+            self.transport,
+            self.client(),
+            self.node(node_port),
+        )
+    }
+
+    /// A request of the direct flow, as it must leave.
+    pub fn to_remote(self, request: &Frame) -> Frame {
+        request
+            .between(self.masquerade(), self.remote_pod())
+            .routed(BACK.outward())
+    }
+
+    /// A reply of the direct flow, as it arrives.
+    pub fn reply(self, step: Step) -> Frame {
+        self.to_remote(&self.opening(REMOTE_PORT)).answered(step)
+    }
+
+    /// A reply of the direct flow, as it must leave.
+    pub fn to_client(self, reply: &Frame) -> Frame {
+        reply
+            .between(self.node(REMOTE_PORT), self.client())
+            .routed(FRONT.outward())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Hook {
+    Xdp(Device),
+    Ingress(Device),
+    /// Leaving by the first, having come in by the second.
+    Egress(Device, Device),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// On to the next program, or the stack.
+    Next,
+    Redirect,
+    Drop,
+}
+
+type RawFlows = HashMap<MapData, [u8; size_of::<Tuple>()], [u8; size_of::<Flow>()]>;
+
+pub struct Rig {
+    node: Namespace,
+    xdp: Xdp,
+    ingress: SchedClassifier,
+    egress: SchedClassifier,
+    reasons: PerCpuArray<MapData, u64>,
+    flow_tables: [RawFlows; 2],
+    _void: Namespace,
+}
+
+/// The one rig, to this test alone, so that the counts are its own.
+pub fn rig() -> MutexGuard<'static, Rig> {
+    static RIG: LazyLock<Mutex<Rig>> =
+        LazyLock::new(|| Mutex::new(Rig::start().expect("the rig starts")));
+    RIG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Rig {
+    fn start() -> Result<Self> {
+        let sandbox = Sandbox::new()?;
+        let (node, void) = (sandbox.namespace("node")?, sandbox.namespace("void")?);
+        node.enable_forwarding()?;
+        for device in [FRONT, BACK, POD] {
+            wire(&node, &void, device)?;
+        }
+        let manifests = Manifests::new(&sandbox)?;
+        manifests.write(
+            "remote.json",
+            &service("remote", REMOTE_PORT, Case::remote_pod, "other"),
+        )?;
+        manifests.write(
+            "local.json",
+            &service("local", LOCAL_PORT, Case::local_pod, "node"),
+        )?;
+        let pods = nodeport_lab::Subnet::new([10, 0, 200], [0xfd00, 200, 0]);
+        let agent = Agent::new(
+            &node,
+            Source::Manifests {
+                dir: manifests.dir(),
+                pods,
+            },
+            Mode::Xdp,
+        );
+        agent.start(&["--uplinks", "front,back", "--pod-interfaces", "pod"])?;
+        agent.stop()?;
+
+        let pin = |name: &str| sandbox.outside(agent.pin_dir().join(name));
+        Ok(Self {
+            xdp: Xdp::from_pin(pin("programs/nodeport_xdp"), XdpAttachType::Interface)?,
+            ingress: SchedClassifier::from_pin(pin("programs/nodeport_in"))?,
+            egress: SchedClassifier::from_pin(pin("programs/nodeport_out"))?,
+            reasons: Map::PerCpuArray(MapData::from_pin(pin("reasons"))?).try_into()?,
+            flow_tables: [
+                Map::LruHashMap(MapData::from_pin(pin("pending"))?).try_into()?,
+                Map::HashMap(MapData::from_pin(pin("flows"))?).try_into()?,
+            ],
+            node,
+            _void: void,
+        })
+    }
+
+    pub fn count(&self, reason: Reason) -> u64 {
+        self.reasons.get(&(reason as u32), 0).unwrap().iter().sum()
+    }
+
+    /// The entry of a client's direction, from whichever table has it.
+    pub fn stored_flow(
+        &self,
+        source: SocketAddr,
+        destination: SocketAddr,
+        transport: Transport,
+    ) -> Flow {
+        let key = Tuple {
+            source: source.ip().into(),
+            destination: destination.ip().into(),
+            source_port: WirePort::new(source.port()),
+            destination_port: WirePort::new(destination.port()),
+            protocol: match transport {
+                Transport::Tcp => Protocol::TCP,
+                Transport::Udp => Protocol::UDP,
+                Transport::Sctp => Protocol::SCTP,
+            },
+            family: nodeport_common::Family::of(source.ip()),
+            side: Side::Ingress,
+            reserved: 0,
+        };
+        let entry = self
+            .flow_tables
+            .iter()
+            .find_map(|table| table.get(&zerocopy::transmute!(key), 0).ok());
+        Flow::try_read_from_bytes(&entry.expect("the flow is tracked")).unwrap()
+    }
+
+    pub fn try_run(&self, hook: Hook, frame: &[u8]) -> Result<(Verdict, Vec<u8>)> {
+        // The leading words of `xdp_md` and of `__sk_buff`.
+        let context = match hook {
+            Hook::Xdp(device) => vec![0, frame.len() as u32, 0, device.index, 0, 0],
+            Hook::Ingress(device) => [vec![0; 9], vec![device.index; 2]].concat(),
+            Hook::Egress(device, arrival) => {
+                [vec![0; 9], vec![arrival.index, device.index]].concat()
+            }
+        };
+        let context: Vec<_> = context.into_iter().flat_map(u32::to_ne_bytes).collect();
+        let mut output = vec![0; 4096];
+        let result = self.node.enter(|| {
+            let options = TestRunOptions {
+                data_in: Some(frame),
+                data_out: Some(&mut output),
+                ctx_in: Some(&context),
+                ..TestRunOptions::default()
+            };
+            Ok(match hook {
+                Hook::Xdp(_) => self.xdp.test_run(options)?,
+                Hook::Ingress(_) => self.ingress.test_run(options)?,
+                Hook::Egress(..) => self.egress.test_run(options)?,
+            })
+        })?;
+        output.truncate(result.data_size_out as usize);
+        let verdict = match (hook, result.return_value as i32) {
+            (Hook::Xdp(_), 2) | (Hook::Ingress(_) | Hook::Egress(..), -1) => Verdict::Next,
+            (Hook::Xdp(_), 4) | (Hook::Ingress(_), 7) => Verdict::Redirect,
+            (Hook::Ingress(_) | Hook::Egress(..), 2) => Verdict::Drop,
+            (_, other) => bail!("{hook:?} returned {other}"),
+        };
+        Ok((verdict, output))
+    }
+
+    #[track_caller]
+    pub fn expect(&self, hook: Hook, input: &[u8], verdict: Verdict, output: &[u8]) {
+        let (found, frame) = self.try_run(hook, input).unwrap();
+        let hex = |bytes: &[u8]| format!("{bytes:02x?}");
+        assert_eq!(
+            (found, hex(&frame)),
+            (verdict, hex(output)),
+            "{hook:?} on {}",
+            hex(input)
+        );
+    }
+
+    #[track_caller]
+    pub fn expect_untouched(&self, hook: Hook, frame: &[u8]) {
+        self.expect(hook, frame, Verdict::Next, frame);
+    }
+
+    /// XDP must leave the frame as it is, for TC to do this with it.
+    #[track_caller]
+    pub fn expect_at_tc(&self, device: Device, input: &[u8], verdict: Verdict, output: &[u8]) {
+        self.expect_untouched(Hook::Xdp(device), input);
+        self.expect(Hook::Ingress(device), input, verdict, output);
+    }
+
+    /// Once a second XDP leaves a packet to TC, to keep the neighbour fresh. It must take a repeat.
+    #[track_caller]
+    pub fn expect_at_xdp(&self, device: Device, input: &[u8], output: &[u8]) {
+        for _ in 0..10 {
+            match self.try_run(Hook::Xdp(device), input).unwrap() {
+                (Verdict::Next, frame) => assert_eq!(frame, input),
+                result => return assert_eq!(result, (Verdict::Redirect, output.to_vec())),
+            }
+            self.expect(Hook::Ingress(device), input, Verdict::Redirect, output);
+        }
+        panic!("XDP never forwarded {input:02x?}");
+    }
+
+    /// Takes a direct flow through its handshake.
+    #[track_caller]
+    pub fn establish(&self, case: Case) {
+        self.request(case, Step::Open);
+        self.reply(case, Step::Answer);
+        self.request(case, Step::Request);
+    }
+
+    #[track_caller]
+    pub fn request(&self, case: Case, step: Step) {
+        let request = case.opening(REMOTE_PORT).at(step);
+        self.expect(
+            Hook::Ingress(FRONT),
+            &request.bytes(),
+            Verdict::Redirect,
+            &case.to_remote(&request).bytes(),
+        );
+    }
+
+    #[track_caller]
+    pub fn reply(&self, case: Case, step: Step) {
+        let reply = case.reply(step);
+        self.expect(
+            Hook::Ingress(BACK),
+            &reply.bytes(),
+            Verdict::Redirect,
+            &case.to_client(&reply).bytes(),
+        );
+    }
+}
+
+fn wire(node: &Namespace, void: &Namespace, device: Device) -> Result<()> {
+    let Device {
+        name,
+        index,
+        subnet,
+    } = device;
+    let mac = |bytes: [u8; 6]| bytes.map(|byte| format!("{byte:02x}")).join(":");
+    let (own, neighbour) = (mac(device.inward().to), mac(device.inward().from));
+    let peer = format!("type veth peer name {name} netns {}", void.path().display());
+    let mut script = format!("link add {name} index {index} address {own} up {peer}\n");
+    for (family, length, flags) in [(Family::V4, 24, ""), (Family::V6, 64, "nodad")] {
+        let [own, gateway] = [1, 2].map(|host| address(family, subnet, host));
+        script += &format!("address add {own}/{length} dev {name} {flags}\n");
+        script += &format!("neighbour add {gateway} lladdr {neighbour} dev {name}\n");
+        match name {
+            "front" => script += &format!("route add default via {gateway}\n"),
+            "back" => {
+                script += &format!(
+                    "route add {} via {gateway}\n",
+                    address(family, REMOTE_POD_SUBNET, 5)
+                )
+            }
+            _ => {}
+        }
+    }
+    let (create, configure) = script.split_once('\n').unwrap_or_default();
+    node.ip(create)?;
+    void.device(name).set("up")?;
+    node.ip(configure)
+}
+
+fn service(name: &str, node_port: u16, pod: fn(Case) -> SocketAddr, node_name: &str) -> String {
+    let ports = |port: u16, node_port: Option<u16>| {
+        ["TCP", "UDP", "SCTP"].map(|protocol| {
+            let mut port =
+                json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": port});
+            if let Some(node_port) = node_port {
+                port["nodePort"] = node_port.into();
+            }
+            port
+        })
+    };
+    let slices = Family::ALL.map(|family| {
+        json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": format!("{name}-{family:?}").to_lowercase(), "labels": {"kubernetes.io/service-name": name}},
+            "addressType": family,
+            "ports": ports(TARGET_PORT, None),
+            "endpoints": [{"addresses": [pod(Case::new(family, Transport::Tcp)).ip()], "nodeName": node_name}],
+        })
+    });
+    let service = json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name},
+        "spec": {"type": "NodePort", "ipFamilies": Family::ALL, "ports": ports(80, Some(node_port))},
+    });
+    json!({"apiVersion": "v1", "kind": "List", "items": [service, slices[0], slices[1]]})
+        .to_string()
+}

@@ -1,0 +1,176 @@
+//! Ordinary packets on each route.
+
+use nodeport_lab::Family;
+
+use crate::{
+    frame::{Frame, Step, Transport},
+    rig::{Verdict::*, *},
+};
+
+/// The last two find the flow established.
+const CONVERSATION: [(Step, Step); 3] = [
+    (Step::Open, Step::Answer),
+    (Step::Request, Step::Reply),
+    (Step::Request, Step::Reply),
+];
+
+#[test]
+fn tc_redirects_a_remote_backends_flow_both_ways() {
+    let rig = rig();
+    for case in Case::all() {
+        for (request, reply) in CONVERSATION {
+            rig.request(case, request);
+            rig.reply(case, reply);
+        }
+    }
+}
+
+#[test]
+fn xdp_redirects_a_remote_backends_flow_both_ways() {
+    let rig = rig();
+    for case in Case::all().filter(|case| case.transport != Transport::Sctp) {
+        for (request, reply) in CONVERSATION {
+            let (request, reply) = (case.opening(REMOTE_PORT).at(request), case.reply(reply));
+            rig.expect_at_xdp(FRONT, &request.bytes(), &case.to_remote(&request).bytes());
+            rig.expect_at_xdp(BACK, &reply.bytes(), &case.to_client(&reply).bytes());
+        }
+    }
+}
+
+#[test]
+fn a_local_backend_sees_the_client_and_its_reply_is_restored_at_egress() {
+    let rig = rig();
+    for case in Case::all() {
+        for (request, reply) in CONVERSATION {
+            let request = case.opening(LOCAL_PORT).at(request);
+            let inside = request.between(case.client(), case.local_pod());
+            rig.expect_at_tc(FRONT, &request.bytes(), Next, &inside.bytes());
+            rig.expect_untouched(Hook::Egress(POD, FRONT), &inside.bytes());
+
+            let reply = inside.routed(POD.outward()).answered(reply);
+            rig.expect_untouched(Hook::Ingress(POD), &reply.bytes());
+            let restored = reply.between(case.node(LOCAL_PORT), case.client());
+            rig.expect(
+                Hook::Egress(FRONT, POD),
+                &reply.bytes(),
+                Next,
+                &restored.bytes(),
+            );
+        }
+    }
+}
+
+#[test]
+fn the_stack_sees_a_pods_flow_to_a_remote_backend_under_the_pods_own_address() {
+    let rig = rig();
+    for case in Case::all() {
+        for (request, reply) in CONVERSATION {
+            let request = Frame::new(
+                POD.inward(),
+                case.transport,
+                case.pod_client(),
+                case.node(REMOTE_PORT),
+            )
+            .at(request);
+            let inside = request.between(case.pod_client(), case.remote_pod());
+            let outside = request.between(case.masquerade(), case.remote_pod());
+            rig.expect(Hook::Ingress(POD), &request.bytes(), Next, &inside.bytes());
+            rig.expect(
+                Hook::Egress(BACK, POD),
+                &inside.bytes(),
+                Next,
+                &outside.bytes(),
+            );
+
+            let reply = case.reply(reply);
+            let inside = reply.between(case.remote_pod(), case.pod_client());
+            let restored = reply.between(case.node(REMOTE_PORT), case.pod_client());
+            rig.expect_at_tc(BACK, &reply.bytes(), Next, &inside.bytes());
+            rig.expect(
+                Hook::Egress(POD, BACK),
+                &inside.bytes(),
+                Next,
+                &restored.bytes(),
+            );
+        }
+    }
+}
+
+#[test]
+fn an_absent_checksum_stays_absent() {
+    let rig = rig();
+    let without_checksum = |case: Case| {
+        let request = case
+            .opening(REMOTE_PORT)
+            .with(|frame| frame.has_checksum = false);
+        (request.bytes(), case.to_remote(&request).bytes())
+    };
+    let (input, output) = without_checksum(Case::new(Family::V4, Transport::Udp));
+    rig.expect(Hook::Ingress(FRONT), &input, Redirect, &output);
+    rig.expect_at_xdp(FRONT, &input, &output);
+    // SCTP's is zero while the device has yet to compute it.
+    let (input, output) = without_checksum(Case::new(Family::V6, Transport::Sctp));
+    rig.expect(Hook::Ingress(FRONT), &input, Redirect, &output);
+}
+
+#[test]
+fn a_udp_checksum_that_comes_out_as_zero_is_sent_as_all_ones() {
+    let rig = rig();
+    for family in Family::ALL {
+        let case = Case::new(family, Transport::Udp);
+        let carrying = |payload: &[u8]| {
+            case.opening(REMOTE_PORT)
+                .with(|frame| frame.payload = payload.into())
+        };
+        let checksum = |request: &Frame| {
+            case.to_remote(request)
+                .bytes()
+                .split_last_chunk::<2>()
+                .unwrap()
+                .0
+                .last_chunk::<2>()
+                .copied()
+        };
+        // A payload equal to the checksum cancels it.
+        let request = carrying(&checksum(&carrying(&[0, 0])).unwrap());
+        assert_eq!(checksum(&request), Some([0xff; 2]));
+        let (input, output) = (request.bytes(), case.to_remote(&request).bytes());
+        rig.expect(Hook::Ingress(FRONT), &input, Redirect, &output);
+        rig.expect_at_xdp(FRONT, &input, &output);
+    }
+}
+
+#[test]
+fn sctps_crc_is_right_at_every_length() {
+    let rig = rig();
+    for length in (0..40).chain([255, 256, 1023, 1024, 1400]) {
+        let case = Case::new(Family::V4, Transport::Sctp);
+        let request = case
+            .opening(REMOTE_PORT)
+            .with(|frame| frame.payload = vec![0x5a; length]);
+        rig.expect_at_tc(
+            FRONT,
+            &request.bytes(),
+            Redirect,
+            &case.to_remote(&request).bytes(),
+        );
+    }
+}
+
+#[test]
+fn a_clients_low_port_is_not_lent_to_the_nodes_address() {
+    let rig = rig();
+    let case = Case::new(Family::V4, Transport::Tcp);
+    let request = case
+        .opening(REMOTE_PORT)
+        .with(|frame| frame.source.set_port(513));
+    let (_, output) = rig.try_run(Hook::Ingress(FRONT), &request.bytes()).unwrap();
+    let port = u16::from_be_bytes([output[34], output[35]]);
+    assert!(port >= 1024);
+    assert_eq!(
+        output,
+        case.to_remote(&request)
+            .with(|frame| frame.source.set_port(port))
+            .bytes()
+    );
+}
