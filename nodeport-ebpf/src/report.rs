@@ -76,7 +76,7 @@ fn trace(mut work: Work, ifindex: u32, by_xdp: bool, verdict: Verdict) {
     event.kind = scratch.packet.kind;
     event.signal = scratch.packet.signal;
     // A reader that falls behind loses events, never packets.
-    let _ = TRACE.output(&*event, 0);
+    let _ = TRACE.output_untyped::<TraceEvent>(event, 0);
 }
 
 /// The level is a constant at load, so the verifier removes this when it is off.
