@@ -29,6 +29,10 @@ enum Command {
     Run(Box<agent::options::Options>),
     /// Show what the kernel is forwarding now
     List(commands::list::Args),
+    /// Show the tracked flows
+    Flows(commands::flows::Args),
+    /// Ask one agent whether it is live or ready
+    Probe(commands::probe::Args),
     /// Leave new flows to the host, or take them again
     Bypass(commands::bypass::Args),
     /// Detach and unpin everything
@@ -64,6 +68,8 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
     match command {
         Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
         Command::List(args) => commands::list::run(common, args),
+        Command::Flows(args) => commands::flows::run(common, args),
+        Command::Probe(args) => commands::probe::run(args),
         Command::Bypass(args) => commands::bypass::run(common, args),
         Command::Uninstall(args) => commands::uninstall::run(common, args).await,
         Command::Check(args) => commands::check::run(common, args).await,

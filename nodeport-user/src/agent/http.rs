@@ -17,6 +17,8 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Past this the oldest is closed, so idle connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 64;
+/// After a failure to accept: out of descriptors, most likely, which passes.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Stops accepting when dropped; requests in progress finish.
 pub struct Server(JoinHandle<()>);
@@ -41,8 +43,7 @@ impl Server {
             let mut connections: Vec<JoinHandle<()>> = Vec::new();
             loop {
                 let Ok((stream, _)) = listener.accept().await else {
-                    // Out of descriptors, most likely, which passes.
-                    tokio::time::sleep(Duration::from_millis(50)).await;
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
                     continue;
                 };
                 connections.retain(|connection| !connection.is_finished());
@@ -69,11 +70,23 @@ impl Server {
     }
 }
 
-/// Listens beside another agent, if there is one. The unspecified IPv6 address takes IPv4 too.
+/// Listens beside another agent, if there is one.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = bind(address, true)?;
+    prefer_second_listener(&socket)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Fails if the port is taken, where sharing it could take a stranger's connections.
+pub fn listen_alone(address: SocketAddr) -> io::Result<TcpListener> {
+    TcpListener::from_std(bind(address, false)?.into())
+}
+
+/// The unspecified IPv6 address takes IPv4 too.
+fn bind(address: SocketAddr, is_shared: bool) -> io::Result<Socket> {
     let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
         Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
-            return listen(([0; 4], address.port()).into());
+            return bind(([0; 4], address.port()).into(), is_shared);
         }
         other => other?,
     };
@@ -81,12 +94,11 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
-    socket.set_reuse_port(true)?;
+    socket.set_reuse_port(is_shared)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;
-    prefer_second_listener(&socket)?;
-    TcpListener::from_std(socket.into())
+    Ok(socket)
 }
 
 /// While two agents listen, the newer gets every connection, so that none is waiting in the older

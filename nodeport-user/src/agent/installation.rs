@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     dataplane::{
-        clock,
         flow_table::{self, FLOWS},
         maps::Maps,
         pins::Pins,
@@ -130,7 +129,6 @@ fn write_settings(maps: &Maps, options: &Options) -> Result<()> {
     let old = maps.settings.value()?;
     maps.settings.set_value(&Settings {
         timeouts: options.timeouts.in_ticks(),
-        heartbeat: clock::now(),
         // Packets in flight carry stamps made with the old secret.
         stamp_secret: match old.stamp_secret {
             0 => RandomState::new().hash_one(()) as u32 | 1,

@@ -1,55 +1,81 @@
 //! `nodeport run`: follows the cluster, and writes the maps once it holds the lock.
 
+mod board;
+mod endpoints;
+mod events;
 mod health;
+pub mod heartbeat;
 mod http;
 mod installation;
 pub mod lock;
 mod logging;
+mod metrics;
+mod observer;
 pub mod options;
+mod problems;
+mod readiness;
 mod reconciler;
+mod startup;
+pub mod state;
 mod sweeper;
+mod trouble;
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
-use futures::{FutureExt, StreamExt, stream::LocalBoxStream};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nodeport_common::Settings;
+use futures::{FutureExt, StreamExt};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
+    time::{MissedTickBehavior, interval},
 };
 
 use self::{
-    installation::{Channels, Loaded},
+    board::Board,
+    heartbeat::Heartbeat,
+    installation::Channels,
     lock::Lock,
     options::Options,
+    readiness::Readiness,
     reconciler::Reconciler,
+    startup::Source,
+    state::{AgentState, MissingHook},
+    sweeper::Sweep,
+    trouble::Trouble,
 };
 use crate::{
     commands::Common,
-    dataplane::{clock, maps::Maps, pins::Pins, programs},
-    host::follower::HostReport,
-    output::printable,
+    dataplane::{maps::Maps, pins::Pins},
+    host::{
+        follower::HostReport,
+        plan::{Mode, Point},
+    },
     services::{
         catalog::{Catalog, Change},
         objects::Node,
         writer::Writer,
     },
-    source::{self, Knowledge, Update, Viewpoint},
+    source::{Knowledge, Update},
 };
 
-const TICK: Duration = Duration::from_secs(1);
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 struct Agent {
     reconciler: Reconciler,
+    board: Arc<Board>,
+    trouble: Trouble,
+    readiness: Readiness,
     /// `None` while standing by.
-    maps: Option<Arc<Maps>>,
+    heartbeat: Option<Heartbeat>,
     node: watch::Sender<Option<Node>>,
     /// The Node as last seen, so that an agent that starts during an API outage can follow the host.
     node_file: PathBuf,
-    host_report: watch::Receiver<Option<HostReport>>,
-    is_ready: bool,
+    host_report: Option<HostReport>,
 }
 
 /// Returns on SIGTERM or SIGINT. Forwarding goes on.
@@ -60,173 +86,196 @@ pub async fn run(common: &Common, options: Options) -> Result<()> {
         signal(SignalKind::interrupt())?,
     );
     let pins = Pins::new(&common.pin_dir);
-    check_host(&pins)?;
-    let mut updates = open_source(common, &options).await?;
-    let mut takeover = prepare_takeover(Lock::of_writer(&common.run_dir)?, pins, options.clone())
+    startup::check_host(&pins)?;
+    let lock = Lock::of_writer(&common.run_dir)?;
+    let probes = options
+        .probe_socket
+        .as_deref()
+        .map(state::listen)
+        .transpose()?;
+    let mut source = startup::open_source(common, &options).await?;
+    let (verified_sender, verified) = oneshot::channel();
+    let mut verified = verified.fuse();
+    let mut takeover = startup::prepare_takeover(lock, pins, options.clone(), verified_sender)
         .boxed_local()
         .fuse();
 
-    let (host_report, host_reports) = watch::channel(None);
+    let (host_report, mut host_reports) = watch::channel(None);
     let (sweep_sender, mut sweeps) = mpsc::channel(1);
     let (failure, mut failed) = oneshot::channel();
-    let mut agent = Agent::new(common, &options, host_reports.clone());
+    let mut agent = Agent::new(common, &options, &source);
     let mut channels = Some(Channels {
         node: agent.node.subscribe(),
         host_report,
         sweeps: sweep_sender,
         failure,
     });
-    let (mut host_reports, mut tick) = (host_reports, tokio::time::interval(TICK));
+    let [mut retry, mut beat] = [RETRY_PERIOD, heartbeat::PERIOD].map(|period| {
+        let mut timer = interval(period);
+        timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        timer
+    });
     loop {
+        agent.post()?;
         tokio::select! {
-            update = updates.next() => agent.update(update.context("the source of objects has ended")??),
+            update = source.updates.next() => agent.update(update.context("the source of objects has ended")??),
+            Ok(()) = &mut verified => agent.readiness.is_verified = true,
             taken = &mut takeover => {
                 let (lock, loaded) = taken?;
                 // The lock must outlast every thread that writes, and so ends only with the process.
                 std::mem::forget(lock);
                 let maps = loaded.start(&options, channels.take().context("took over twice")?)?;
-                agent.reconciler.start_writing(Writer::adopt(maps.clone())?);
-                agent.maps = Some(maps);
+                agent.take_over(common, &options, maps)?;
             }
-            Some(sweep) = sweeps.recv() => {
-                if let Some(writer) = &mut agent.reconciler.writer {
-                    writer.tidy(&sweep.needed_bits)?;
-                }
-            }
-            _ = tick.tick() => agent.tick()?,
-            Ok(()) = host_reports.changed() => {}
+            Some(sweep) = sweeps.recv() => agent.tidy(&sweep)?,
+            _ = retry.tick() => agent.reconciler.retry(),
+            _ = beat.tick() => agent.beat()?,
+            () = agent.trouble.ended() => {}
+            asker = state::next_asker(probes.as_ref()) => state::answer(asker, agent.board.state()),
+            Ok(()) = host_reports.changed() => agent.note_host(host_reports.borrow_and_update().clone(), options.network.mode),
             error = &mut failed => return Err(error.context("the network thread has ended")?),
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }
-        agent.announce_readiness();
     }
     tracing::info!("stopping; forwarding goes on until `nodeport uninstall`");
     Ok(())
 }
 
-fn check_host(pins: &Pins) -> Result<()> {
-    programs::require_supported_kernel()?;
-    pins.require_bpffs()?;
-    pins.has_known_layout()?;
-    // A network plugin that starts later may yet turn it on.
-    if fs::read_to_string("/proc/sys/net/ipv4/ip_forward").is_ok_and(|value| value.trim() == "0") {
-        tracing::warn!(
-            "forwarding is off, so no pod can be reached; run `sysctl -w net.ipv4.ip_forward=1`"
-        );
-    }
-    // Each health check port takes descriptors.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
-}
-
-async fn open_source(
-    common: &Common,
-    options: &Options,
-) -> Result<LocalBoxStream<'static, Result<Update>>> {
-    let viewpoint = Viewpoint {
-        node_name: options.node_name.clone(),
-        selector: options.service_selector.clone().unwrap_or_default(),
-    };
-    Ok(match &options.manifests {
-        Some(dir) => source::folder::watch(dir, viewpoint)?.boxed_local(),
-        None => source::api::watch(common.client().await?, viewpoint).boxed_local(),
-    })
-}
-
-/// A second agent loads before it waits, so that a version that cannot load fails while the first still runs.
-async fn prepare_takeover(lock: Lock, pins: Pins, options: Options) -> Result<(Lock, Loaded)> {
-    let load = async || {
-        let (pins, options) = (pins.clone(), options.clone());
-        tokio::task::spawn_blocking(move || Loaded::new(&pins, &options)).await?
-    };
-    if lock.try_take()? {
-        return Ok((lock, load().await?));
-    }
-    let early = if pins.is_installed()? {
-        Some(load().await?)
-    } else {
-        None
-    };
-    tracing::info!("standing by: another agent holds the lock");
-    let lock = lock.take().await?;
-    match early.filter(Loaded::is_still_pinned) {
-        Some(loaded) => Ok((lock, loaded)),
-        None => Ok((lock, load().await?)),
-    }
-}
-
 impl Agent {
-    fn new(
-        common: &Common,
-        options: &Options,
-        host_report: watch::Receiver<Option<HostReport>>,
-    ) -> Self {
+    fn new(common: &Common, options: &Options, source: &Source) -> Self {
         let node_file = common.run_dir.join("node.json");
         let last_seen = fs::read(&node_file)
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok());
+        let state = AgentState {
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            node_name: options.node_name.clone(),
+            source: source.description.clone(),
+            reads_manifests: options.manifests.is_some(),
+            service_selector: options.service_selector.clone(),
+            reserved_ports: options.all_reserved_ports().to_string(),
+            listen: options.listen.to_string(),
+            ..AgentState::default()
+        };
         Self {
             reconciler: Reconciler::new(Catalog::new(options.all_reserved_ports())),
-            maps: None,
+            board: Arc::new(Board::new(state)),
+            trouble: Trouble::new(source.api.clone()),
+            readiness: Readiness::default(),
+            heartbeat: None,
             node: watch::Sender::new(last_seen.filter(|_| options.manifests.is_none())),
             node_file,
-            host_report,
-            is_ready: false,
+            host_report: None,
         }
+    }
+
+    fn take_over(&mut self, common: &Common, options: &Options, maps: Arc<Maps>) -> Result<()> {
+        self.reconciler.start_writing(Writer::adopt(maps.clone())?);
+        self.heartbeat = Some(Heartbeat::new(
+            maps.clone(),
+            self.board.clone(),
+            options.stale_after,
+        )?);
+        self.beat()?;
+        self.post()?;
+        observer::start(common, options, self.board.clone(), maps)
+    }
+
+    fn has_synced(&self) -> bool {
+        self.reconciler.knowledge != Knowledge::Incomplete
     }
 
     fn update(&mut self, update: Update) {
-        if let Some(problem) = &update.problem {
-            tracing::warn!("{}", printable(problem));
+        let has = |test: fn(&Change) -> bool| update.changes.iter().any(test);
+        let has_node = has(|change| matches!(change, Change::Node(_)));
+        let has_list =
+            has(|change| matches!(change, Change::AllServices(_) | Change::AllSlices(_)));
+        let (has_changes, had_synced) = (!update.changes.is_empty(), self.has_synced());
+
+        let has_written = self.reconciler.update(update.changes, update.knowledge);
+        let instruments = &self.board.instruments;
+        if has_written && had_synced && !has_list {
+            instruments
+                .event_to_map
+                .observe(update.received.elapsed().as_secs_f64());
         }
-        let has_node = update
-            .changes
-            .iter()
-            .any(|change| matches!(change, Change::Node(_)));
-        self.reconciler.update(update.changes, update.knowledge);
+        if has_written {
+            self.board.ports_changed.notify_one();
+        }
+        if self.trouble.note(update.problem) {
+            instruments.source_errors.inc();
+        }
+        if has_changes {
+            let (state, now) = (&mut self.board.lock().state, Some(state::unix_time()));
+            state.last_event_unix_time = now;
+            if self.has_synced() && (has_list || !had_synced) {
+                state.last_sync_unix_time = now;
+            }
+        }
+        if has_node {
+            self.share_node();
+        }
+    }
+
+    fn share_node(&self) {
         let node = self.reconciler.catalog.node();
-        if has_node && self.node.borrow().as_ref() != Some(node) {
-            self.node.send_replace(Some(node.clone()));
-            if let Err(error) = serde_json::to_vec(node)
-                .map_err(Into::into)
-                .and_then(|json| fs::write(&self.node_file, json))
-            {
-                tracing::warn!("cannot write {}: {error}", self.node_file.display());
-            }
+        if self.node.borrow().as_ref() == Some(node) {
+            return;
+        }
+        self.node.send_replace(Some(node.clone()));
+        let json = serde_json::to_vec(node).map_err(Into::into);
+        if let Err(error) = json.and_then(|json| fs::write(&self.node_file, json)) {
+            tracing::warn!("cannot write {}: {error}", self.node_file.display());
         }
     }
 
-    fn tick(&mut self) -> Result<()> {
-        self.reconciler.retry();
-        let Some(maps) = &self.maps else {
-            return Ok(());
-        };
-        let settings = maps.settings.value()?;
-        maps.settings.set_value(&Settings {
-            heartbeat: clock::now(),
-            ..settings
-        })
+    fn note_host(&mut self, report: Option<HostReport>, mode: Mode) {
+        if let Some(report) = &report {
+            let describe = |(device, point, cause): &(String, Point, String)| MissingHook {
+                device: device.clone(),
+                hook: point.name().to_owned(),
+                cause: cause.clone(),
+                optional: *point == Point::Xdp && mode == Mode::Auto,
+            };
+            let state = &mut self.board.lock().state;
+            state.missing_hooks = report.missing_hooks.iter().map(describe).collect();
+            state.stack_only = report.stack_only.map(str::to_owned);
+        }
+        self.host_report = report;
+        self.board.ports_changed.notify_one();
     }
 
-    fn announce_readiness(&mut self) {
-        let writer = self
-            .reconciler
-            .writer
-            .as_ref()
-            .filter(|_| self.reconciler.knowledge != Knowledge::Incomplete);
-        if let (false, Some(writer), Some(host)) =
-            (self.is_ready, writer, &*self.host_report.borrow())
-        {
-            if let Some(why) = host.stack_only {
-                tracing::info!("every flow crosses the host's stack: {why}");
-            }
-            tracing::info!(
-                ports = writer.installed_keys().count(),
-                backends = writer.backend_count(),
-                "ready"
-            );
-            self.is_ready = true;
+    fn tidy(&mut self, sweep: &Sweep) -> Result<()> {
+        self.board.lock().flow_entries = sweep.entries;
+        let mut writer = self.reconciler.writer.iter_mut();
+        writer.try_for_each(|writer| writer.tidy(&sweep.needed_bits))
+    }
+
+    fn beat(&self) -> Result<()> {
+        let mut heartbeat = self.heartbeat.iter();
+        heartbeat.try_for_each(|heartbeat| heartbeat.beat(self.has_synced()))
+    }
+
+    /// After each turn of the loop.
+    fn post(&mut self) -> Result<()> {
+        let has_synced = self.has_synced();
+        // Stale maps are in force again before anybody hears that the agent is ready.
+        if has_synced && !self.board.lock().state.synced {
+            self.beat()?;
         }
+        let not_ready = self
+            .readiness
+            .judge(&self.reconciler, self.host_report.as_ref());
+        let mut posted = self.board.lock();
+        posted.last_turn = Instant::now();
+        let state = &mut posted.state;
+        state.active = self.heartbeat.is_some();
+        state.synced = has_synced;
+        state.not_ready = not_ready;
+        state.source_problem.clone_from(self.trouble.latest());
+        self.reconciler.problems.post(state);
+        Ok(())
     }
 }

@@ -1,9 +1,14 @@
 //! The flags of `nodeport run`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    net::{Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use nodeport_common::Timeouts;
 
+use super::heartbeat::StaleAfter;
 use crate::{
     dataplane::{clock::ticks, flow_table::ENTRIES_PER_FLOW},
     host::plan::NetworkOptions,
@@ -22,8 +27,8 @@ pub struct Options {
     pub manifests: Option<PathBuf>,
 
     /// Serve only the Services with these labels, and leave the others to kube-proxy
-    #[arg(long, env = "NODEPORT_SERVICE_SELECTOR", value_name = "LABELS")]
-    pub service_selector: Option<LabelSelector>,
+    #[arg(long, env = "NODEPORT_SERVICE_SELECTOR", value_name = "LABELS", value_parser = valid_selector)]
+    pub service_selector: Option<String>,
 
     /// Ports that are never captured, whatever a Service says; the agent's own is added
     #[arg(long, env = "NODEPORT_RESERVED_PORTS", value_name = "LIST", default_value = DEFAULT_RESERVED_PORTS)]
@@ -41,8 +46,17 @@ pub struct Options {
           value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
     pub max_flows: u32,
 
-    #[command(flatten)]
-    pub timeouts: TimeoutOptions,
+    /// Where to serve /livez, /readyz and /metrics
+    #[arg(long, env = "NODEPORT_LISTEN", value_name = "ADDR", default_value_t = (Ipv6Addr::UNSPECIFIED, DEFAULT_LISTEN_PORT).into())]
+    pub listen: SocketAddr,
+
+    /// A unix socket for `nodeport probe`, which no other agent may share
+    #[arg(long, env = "NODEPORT_PROBE_SOCKET", value_name = "PATH")]
+    pub probe_socket: Option<PathBuf>,
+
+    /// With no agent for this long, new flows are left to the host [default: 5m where kube-proxy was seen, else never]
+    #[arg(long, env = "NODEPORT_STALE_AFTER", value_name = "DURATION|never")]
+    pub stale_after: Option<StaleAfter>,
 
     /// The least severe messages to log; `debug` includes the BPF programs' diagnostics
     #[arg(
@@ -56,6 +70,13 @@ pub struct Options {
     /// How to write the log
     #[arg(long, env = "NODEPORT_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
+
+    #[command(flatten)]
+    pub timeouts: TimeoutOptions,
+}
+
+fn valid_selector(text: &str) -> anyhow::Result<String> {
+    text.parse::<LabelSelector>().map(|_| text.to_owned())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -103,7 +124,7 @@ impl Options {
 
     pub fn all_reserved_ports(&self) -> PortSet {
         let mut ports = self.reserved_ports.clone();
-        ports.insert(DEFAULT_LISTEN_PORT);
+        ports.insert(self.listen.port());
         ports
     }
 

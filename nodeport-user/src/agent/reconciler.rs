@@ -1,32 +1,22 @@
 //! Applies updates to the catalog, and what they affect to the maps.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use nodeport_common::ServiceKey;
 
-use super::health::HealthChecks;
+use super::{health::HealthChecks, problems::Problems};
 use crate::{
-    output::printable,
     services::{
         catalog::{Affected, Catalog, Change, Wanted},
-        objects::Name,
         writer::Writer,
     },
     source::Knowledge,
 };
 
-/// A port that could not be written. It is retried.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Failure {
-    /// `None` if the port was to be removed.
-    pub service: Option<Name>,
-    pub cause: String,
-}
-
 pub struct Reconciler {
     pub catalog: Catalog,
     pub knowledge: Knowledge,
-    pub failures: BTreeMap<ServiceKey, Failure>,
+    pub problems: Problems,
     pub health_checks: HealthChecks,
     /// `None` while another agent holds the lock.
     pub writer: Option<Writer>,
@@ -40,7 +30,7 @@ impl Reconciler {
         Self {
             catalog,
             knowledge: Knowledge::Incomplete,
-            failures: BTreeMap::new(),
+            problems: Problems::default(),
             health_checks: HealthChecks::default(),
             writer: None,
             affected: Affected::default(),
@@ -59,23 +49,24 @@ impl Reconciler {
         self.flush();
     }
 
-    pub fn update(&mut self, changes: Vec<Change>, knowledge: Knowledge) {
+    /// Tells whether any port was written.
+    pub fn update(&mut self, changes: Vec<Change>, knowledge: Knowledge) -> bool {
         for change in changes {
             self.catalog.apply(change, &mut self.affected);
         }
         self.knowledge = knowledge;
-        self.flush();
+        self.flush()
     }
 
     pub fn retry(&mut self) {
-        self.affected.keys.extend(self.failures.keys());
+        self.affected.keys.extend(self.problems.failed_keys());
         self.health_checks.retry();
         self.flush();
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
         if self.knowledge == Knowledge::Incomplete {
-            return;
+            return false;
         }
         let Affected {
             mut keys,
@@ -84,6 +75,7 @@ impl Reconciler {
         if self.knowledge == Knowledge::Complete {
             keys.append(&mut self.inherited);
         }
+        let has_writes = self.writer.is_some() && !keys.is_empty();
         // Removals come first, since they make room.
         let (served, removed): (Vec<_>, Vec<_>) = keys
             .into_iter()
@@ -95,6 +87,7 @@ impl Reconciler {
             self.health_checks
                 .set(port, self.catalog.health_check(port));
         }
+        has_writes
     }
 
     fn write(&mut self, key: ServiceKey) {
@@ -102,47 +95,18 @@ impl Reconciler {
             return;
         };
         let wanted = self.catalog.wanted(key);
-        let (port, protocol, family) = (key.node_port, key.protocol.name(), key.family.name());
-        let service = match &wanted {
-            Wanted::Served(frontend) => Some(frontend.service.clone()),
-            _ => None,
-        };
         // While a file is unreadable, the endpoints of an inherited port may be in it.
         let has_no_backends =
             matches!(&wanted, Wanted::Served(frontend) if frontend.backends == Default::default());
         if has_no_backends && self.inherited.contains(&key) {
             return;
         }
-        if wanted == Wanted::LeftAlone && self.catalog.is_reserved(port) {
-            tracing::warn!(
-                port,
-                protocol,
-                family,
-                "a Service has a reserved port, which is not served; see --reserved-ports"
-            );
+        let error = writer.write(key, &wanted).err();
+        if error.is_none() {
+            let (protocol, family) = (key.protocol.name(), key.family.name());
+            tracing::debug!(port = key.node_port, protocol, family, "written");
         }
-        let name = printable(service.as_ref().map_or("", Name::as_str)).into_owned();
-        match writer.write(key, &wanted) {
-            Ok(()) => {
-                tracing::debug!(port, protocol, family, service = name, "written");
-                self.failures.remove(&key);
-            }
-            Err(error) => {
-                let failure = Failure {
-                    service,
-                    cause: format!("{error:#}"),
-                };
-                if self.failures.insert(key, failure.clone()).as_ref() != Some(&failure) {
-                    tracing::error!(
-                        port,
-                        protocol,
-                        family,
-                        service = name,
-                        "cannot write the port, and will retry: {}",
-                        failure.cause
-                    );
-                }
-            }
-        }
+        self.problems.note_write(key, &wanted, error);
+        self.problems.note_claims(key, &wanted, &self.catalog);
     }
 }

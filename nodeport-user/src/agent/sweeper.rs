@@ -9,10 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nodeport_common::{Direction, Flow, Tuple, interest::Bit};
+use nodeport_common::{Flow, Tuple, interest::Bit};
 use zerocopy::IntoBytes;
 
-use crate::dataplane::{clock, flow_table, maps::Maps, pins::Pins, sys};
+use crate::dataplane::{clock, flow_table, flows, maps::Maps, pins::Pins, sys, usage::FlowEntries};
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(10);
 const LINK_HEADER: [u8; 14] = [0; 14];
@@ -28,8 +28,7 @@ pub struct Sweeper {
 pub struct Sweep {
     /// The interest bits that flows still depend on.
     pub needed_bits: HashSet<Bit>,
-    pub established_entries: usize,
-    pub pending_entries: usize,
+    pub entries: FlowEntries,
 }
 
 impl Sweeper {
@@ -75,10 +74,7 @@ impl Sweeper {
         let mut idle = Vec::new();
         let mut visit = |count: &mut usize, key: Tuple, flow: Flow| {
             *count += 1;
-            let request = match flow.direction {
-                Direction::Request => (key, flow.to),
-                Direction::Reply => (flow.to.reversed(), key.reversed()),
-            };
+            let request = flows::request_tuples(key, &flow);
             sweep
                 .needed_bits
                 .insert(Bit::of_node_port(request.0.destination_port));
@@ -93,9 +89,9 @@ impl Sweeper {
         };
         self.maps
             .pending
-            .for_each(|key, flow| visit(&mut sweep.pending_entries, key, flow))?;
+            .for_each(|key, flow| visit(&mut sweep.entries.pending, key, flow))?;
         for table in flow_table::open_all(&self.pins)? {
-            table.for_each(|key, flow| visit(&mut sweep.established_entries, key, flow))?;
+            table.for_each(|key, flow| visit(&mut sweep.entries.established, key, flow))?;
         }
         for key in idle {
             let frame = [&LINK_HEADER, key.as_bytes()].concat();

@@ -3,7 +3,9 @@
 pub mod check;
 
 pub mod bypass;
+pub mod flows;
 pub mod list;
+pub mod probe;
 pub mod uninstall;
 
 use std::path::PathBuf;

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod flow_table;
+pub mod flows;
 pub mod maps;
 pub mod pins;
 pub mod ports;
@@ -9,3 +10,4 @@ pub mod programs;
 pub mod sys;
 pub mod table;
 pub mod text;
+pub mod usage;

@@ -221,6 +221,19 @@ impl Catalog {
         })
     }
 
+    /// Whether the port's Service has an endpoint, ready or not, on that very port of this host.
+    pub fn has_host_endpoint_on(&self, key: ServiceKey) -> bool {
+        let targets_node_port = |slice: &&Slice| {
+            let mut ports = slice.ports.iter();
+            ports.any(|port| port.number == key.node_port && port.protocol == key.protocol)
+        };
+        self.owner_of(key).is_some_and(|(name, service)| {
+            let slices = self.slices_of(name, service).filter(targets_node_port);
+            let mut endpoints = slices.flat_map(|slice| &slice.endpoints);
+            endpoints.any(|endpoint| self.node.addresses.contains(&endpoint.address))
+        })
+    }
+
     pub fn health_check(&self, port: u16) -> Option<HealthCheck> {
         let (name, service) =
             self.owner(port, |service| service.health_check_port == Some(port))?;

@@ -88,6 +88,8 @@ struct Folder {
     nodes: Definitions<Node>,
     /// Files that have been broken since the start, whose last good state is only in the maps.
     never_read: Option<BTreeSet<PathBuf>>,
+    /// Every update tells them all, until their files are mended.
+    problems: BTreeMap<PathBuf, String>,
 }
 
 impl Folder {
@@ -98,6 +100,7 @@ impl Folder {
             slices: Definitions::new(),
             nodes: Definitions::new(),
             never_read: None,
+            problems: BTreeMap::new(),
         }
     }
 
@@ -105,11 +108,12 @@ impl Folder {
         let received = Instant::now();
         let is_first = self.never_read.is_none();
         let mut never_read = self.never_read.take().unwrap_or_default();
-        let (mut changes, mut problems) = (Vec::new(), Vec::new());
+        let mut changes = Vec::new();
         if is_first {
             changes.push(Change::Node(Node::default()));
         }
         for FileChange { path, objects } in files {
+            let mut problems = Vec::new();
             match objects {
                 Ok(objects) => {
                     never_read.remove(&path);
@@ -117,9 +121,13 @@ impl Folder {
                 }
                 Err(error) => {
                     problems.push(format!("{error}; keeping the file's last good state"));
-                    never_read.extend(is_first.then_some(path));
+                    never_read.extend(is_first.then(|| path.clone()));
                 }
             }
+            match problems.is_empty() {
+                true => self.problems.remove(&path),
+                false => self.problems.insert(path, problems.join("; ")),
+            };
         }
         let knowledge = if never_read.is_empty() {
             Knowledge::Complete
@@ -127,6 +135,7 @@ impl Folder {
             Knowledge::Partial
         };
         self.never_read = Some(never_read);
+        let problems: Vec<_> = self.problems.values().map(String::as_str).collect();
         Update {
             changes,
             knowledge,
@@ -160,7 +169,18 @@ impl Folder {
                     services.push((name, Service::new(*service, selector)));
                 }
                 Object::EndpointSlice(slice) => {
-                    slices.push((Name::of(&slice.metadata), Slice::new(*slice, node_name)))
+                    let (name, listed) = (Name::of(&slice.metadata), slice.endpoints.len());
+                    let slice = Slice::new(*slice, node_name);
+                    if slice
+                        .as_ref()
+                        .is_some_and(|slice| slice.endpoints.len() < listed)
+                    {
+                        problems.push(format!(
+                            "{}: {name} has an endpoint with no address of its addressType, which is left out",
+                            path.display()
+                        ));
+                    }
+                    slices.push((name, slice));
                 }
                 Object::Node(node) if node.metadata.name.as_ref() == Some(node_name) => {
                     nodes.push((Name::of(&node.metadata), Some(Node::new(*node))));

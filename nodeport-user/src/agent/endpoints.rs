@@ -1,0 +1,149 @@
+//! `/livez`, `/readyz` and `/metrics`, on `--listen`.
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bytes::Bytes;
+use hyper::{
+    StatusCode,
+    header::{CONTENT_TYPE, HeaderValue},
+};
+use nodeport_common::Protocol;
+use tokio::{net::TcpListener, sync::Mutex, task::spawn_blocking, time::sleep};
+
+use super::{
+    board::Board,
+    http::{self, Response, Server},
+    metrics,
+};
+use crate::{
+    dataplane::{maps::Maps, pins::Pins},
+    sockets::{self, State},
+};
+
+/// An agent that is leaving may lose its lock a moment before its port.
+const HANDOVER: Duration = Duration::from_millis(500);
+const HANDOVER_RETRY: Duration = Duration::from_millis(5);
+const RETRY: Duration = Duration::from_secs(1);
+/// A page is reused for this many times what it took to render, so scrapers cannot keep a CPU busy.
+const REUSE_FACTOR: u32 = 9;
+
+pub struct Endpoints {
+    board: Arc<Board>,
+    pins: Pins,
+    maps: Arc<Maps>,
+    /// The last metrics, and until when they are good.
+    page: Arc<Mutex<(Bytes, Instant)>>,
+}
+
+impl Endpoints {
+    pub fn new(board: Arc<Board>, pins: Pins, maps: Arc<Maps>) -> Self {
+        let page = Arc::new(Mutex::new((Bytes::new(), Instant::now())));
+        Self {
+            board,
+            pins,
+            maps,
+            page,
+        }
+    }
+
+    /// Returns once it has the port.
+    pub async fn serve(self, address: SocketAddr) -> Server {
+        let listener = self.bind(address).await;
+        let endpoints = Arc::new(self);
+        Server::start(listener, move |path| endpoints.clone().respond(path))
+    }
+
+    async fn bind(&self, address: SocketAddr) -> TcpListener {
+        let (started, mut has_complained) = (Instant::now(), false);
+        loop {
+            match http::listen_alone(address) {
+                Ok(listener) => {
+                    if has_complained {
+                        self.board.lock().state.listen_problem = None;
+                        tracing::info!("listening on {address}");
+                    }
+                    return listener;
+                }
+                Err(_) if started.elapsed() < HANDOVER => sleep(HANDOVER_RETRY).await,
+                Err(_) if has_complained => sleep(RETRY).await,
+                Err(error) => {
+                    let cause = spawn_blocking(move || describe_refusal(address, &error)).await;
+                    let problem = format!(
+                        "cannot listen on {address}: {}; forwarding goes on without metrics until it is \
+                         free, or pass another --listen",
+                        cause.unwrap_or_default()
+                    );
+                    tracing::warn!("{problem}");
+                    self.board.lock().state.listen_problem = Some(problem);
+                    has_complained = true;
+                }
+            }
+        }
+    }
+
+    async fn respond(self: Arc<Self>, path: String) -> Response {
+        let unavailable = StatusCode::SERVICE_UNAVAILABLE;
+        match path.as_str() {
+            "/livez" | "/readyz" if !self.board.is_live() => {
+                plain(unavailable, "the main loop is stuck")
+            }
+            "/livez" => plain(StatusCode::OK, "ok"),
+            "/readyz" => match self.board.lock().state.not_ready.clone() {
+                Some(why) => plain(unavailable, &why),
+                None => plain(StatusCode::OK, "ok"),
+            },
+            "/metrics" => match self.metrics().await {
+                Ok(page) => typed(metrics::CONTENT_TYPE, page),
+                Err(error) => plain(StatusCode::INTERNAL_SERVER_ERROR, &format!("{error:#}")),
+            },
+            _ => plain(StatusCode::NOT_FOUND, "try /livez, /readyz or /metrics"),
+        }
+    }
+
+    async fn metrics(self: Arc<Self>) -> Result<Bytes> {
+        // The rendering keeps the guard, so that clients that hang up cannot start several.
+        let mut page = self.page.clone().lock_owned().await;
+        let render = move || {
+            let started = Instant::now();
+            if started >= page.1 {
+                let text = metrics::render(&self.board, &self.pins, &self.maps)?;
+                *page = (
+                    text.into(),
+                    Instant::now() + started.elapsed() * REUSE_FACTOR,
+                );
+            }
+            Ok(page.0.clone())
+        };
+        spawn_blocking(render).await?
+    }
+}
+
+fn describe_refusal(address: SocketAddr, error: &io::Error) -> String {
+    let mut sockets = sockets::on_port(address.port()).unwrap_or_default();
+    sockets.retain(|socket| socket.protocol == Protocol::TCP && socket.state != State::TimeWait);
+    sockets.truncate(usize::from(error.kind() == io::ErrorKind::AddrInUse));
+    match sockets::holders(sockets).first() {
+        Some(holder) => format!("{holder} has the port"),
+        None => error.to_string(),
+    }
+}
+
+fn typed(content_type: &'static str, body: Bytes) -> Response {
+    let mut response = Response::new(body.into());
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+fn plain(status: StatusCode, line: &str) -> Response {
+    let mut response = typed("text/plain; charset=utf-8", format!("{line}\n").into());
+    *response.status_mut() = status;
+    response
+}

@@ -1,0 +1,72 @@
+//! The sign of life without which the programs leave new flows to kube-proxy.
+
+use std::{str::FromStr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Error, Result, ensure};
+use nodeport_common::{Settings, Ticks};
+
+use super::board::Board;
+use crate::dataplane::{clock, maps::Maps};
+
+pub const PERIOD: Duration = Duration::from_millis(250);
+pub const STALE_AFTER_BESIDE_KUBE_PROXY: Duration = Duration::from_secs(5 * 60);
+const SHORTEST: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StaleAfter {
+    Never,
+    Silence(Duration),
+}
+
+impl FromStr for StaleAfter {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text == "never" {
+            return Ok(Self::Never);
+        }
+        let silence = humantime::parse_duration(text).ok();
+        let silence = silence.context("expected `never`, or a duration such as 5m")?;
+        ensure!(silence >= SHORTEST, "it must be at least 1s, or `never`");
+        Ok(Self::Silence(silence))
+    }
+}
+
+/// The limit in force, or `None` for never.
+pub fn stale_after_seconds(settings: &Settings) -> Option<u64> {
+    (settings.stale_after.0 != 0).then(|| clock::duration(settings.stale_after).as_secs())
+}
+
+pub struct Heartbeat {
+    maps: Arc<Maps>,
+    board: Arc<Board>,
+    flag: Option<StaleAfter>,
+}
+
+impl Heartbeat {
+    pub fn new(maps: Arc<Maps>, board: Arc<Board>, flag: Option<StaleAfter>) -> Result<Self> {
+        // kube-proxy may be restarting just now, so an earlier agent's word counts.
+        if maps.settings.value()?.stale_after == clock::ticks(STALE_AFTER_BESIDE_KUBE_PROXY) {
+            board.note_kube_proxy();
+        }
+        Ok(Self { maps, board, flag })
+    }
+
+    /// Maps that have gone stale stay so until this agent has rewritten them.
+    pub fn beat(&self, has_synced: bool) -> Result<()> {
+        let (mut settings, now) = (self.maps.settings.value()?, clock::now());
+        if has_synced || !settings.is_stale(now) {
+            settings.heartbeat = now;
+            settings.stale_after = match self.flag {
+                Some(StaleAfter::Silence(silence)) => clock::ticks(silence),
+                None if self.board.has_seen_kube_proxy() => {
+                    clock::ticks(STALE_AFTER_BESIDE_KUBE_PROXY)
+                }
+                None | Some(StaleAfter::Never) => Ticks(0),
+            };
+            self.maps.settings.set_value(&settings)?;
+        }
+        self.board.lock().state.stale_after_seconds = stale_after_seconds(&settings);
+        Ok(())
+    }
+}

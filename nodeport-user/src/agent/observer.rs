@@ -1,0 +1,106 @@
+//! The thread on which the lock's holder answers questions and looks round the host, so that neither
+//! delays a write to the maps.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+
+use super::{board::Board, endpoints::Endpoints, events::Announcer, options::Options, state};
+use crate::{
+    collisions::{self, Overlap},
+    commands::Common,
+    dataplane::{maps::Maps, pins::Pins},
+    firewall,
+};
+
+/// Nothing announces a new listener.
+const SCAN_PERIOD: Duration = Duration::from_secs(2);
+/// However fast Services change.
+const SCAN_PAUSE: Duration = Duration::from_millis(250);
+const KUBE_PROXY_PERIOD: Duration = Duration::from_secs(5);
+
+pub fn start(common: &Common, options: &Options, board: Arc<Board>, maps: Arc<Maps>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let listener = {
+        let _inside = runtime.enter();
+        state::listen(&state::socket_path(&common.run_dir))
+            .inspect_err(|error| {
+                tracing::warn!("`nodeport status` will not find this agent: {error:#}")
+            })
+            .ok()
+    };
+    let endpoints = Endpoints::new(board.clone(), Pins::new(&common.pin_dir), maps.clone());
+    let announcer = Announcer::new(
+        board.clone(),
+        options.manifests.is_none().then(|| common.clone()),
+    );
+    let (address, needs_kube_proxy) = (options.listen, options.stale_after.is_none());
+    let observe = async move {
+        let answer = async {
+            loop {
+                let asker = state::next_asker(listener.as_ref()).await;
+                state::answer(asker, board.state());
+            }
+        };
+        let find_kube_proxy = async {
+            while needs_kube_proxy && !board.has_seen_kube_proxy() {
+                match spawn_blocking(firewall::has_kube_proxy).await {
+                    Ok(true) => board.note_kube_proxy(),
+                    _ => sleep(KUBE_PROXY_PERIOD).await,
+                }
+            }
+        };
+        tokio::join!(
+            endpoints.serve(address),
+            answer,
+            find_kube_proxy,
+            find_collisions(&board, maps),
+            announcer.run(),
+        );
+    };
+    let thread = thread::Builder::new().name("observer".to_owned());
+    thread.spawn(move || runtime.block_on(observe))?;
+    Ok(())
+}
+
+async fn find_collisions(board: &Arc<Board>, maps: Arc<Maps>) {
+    let (mut known, mut is_failing) = (Vec::new(), false);
+    loop {
+        let started = Instant::now();
+        let scan = {
+            let (board, maps, known) = (board.clone(), maps.clone(), known.clone());
+            spawn_blocking(move || post_collisions(&board, &maps, &known))
+        };
+        match scan.await.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok(overlaps) => (known, is_failing) = (overlaps, false),
+            Err(_) if is_failing => {}
+            Err(error) => {
+                tracing::warn!("cannot look for collisions, and will retry: {error:#}");
+                is_failing = true;
+            }
+        }
+        // A host with very many sockets is scanned less often.
+        sleep(SCAN_PAUSE.max(started.elapsed() * 4)).await;
+        let _ = timeout(SCAN_PERIOD - SCAN_PAUSE, board.ports_changed.notified()).await;
+    }
+}
+
+fn post_collisions(board: &Board, maps: &Maps, known: &[Overlap]) -> Result<Vec<Overlap>> {
+    let backend_ports = board.lock().state.backend_ports.clone();
+    let overlaps = collisions::scan(maps, &backend_ports)?;
+    if overlaps != known {
+        let collisions = collisions::name_holders(&overlaps);
+        board.lock().state.collisions = collisions;
+    }
+    Ok(overlaps)
+}

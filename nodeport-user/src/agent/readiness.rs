@@ -1,0 +1,57 @@
+//! When an agent is ready.
+
+use super::reconciler::Reconciler;
+use crate::{
+    host::{follower::HostReport, plan::Point},
+    source::Knowledge,
+};
+
+/// Once the lock's holder is ready it stays so: one Service's trouble reaches every node at once, and
+/// must not take them all out of a load balancer.
+#[derive(Default)]
+pub struct Readiness {
+    /// The programs have passed the verifier, while standing by.
+    pub is_verified: bool,
+    has_forwarded: bool,
+    has_been_ready: bool,
+}
+
+impl Readiness {
+    /// Why the agent is not ready, unless it is.
+    pub fn judge(&mut self, reconciler: &Reconciler, host: Option<&HostReport>) -> Option<String> {
+        if self.has_been_ready {
+            return None;
+        }
+        if reconciler.knowledge == Knowledge::Incomplete {
+            return Some("the Services have not been listed yet".to_owned());
+        }
+        let (Some(writer), Some(host)) = (&reconciler.writer, host) else {
+            // A standby's predecessor has done the rest, and a roll waits for this answer.
+            return (!self.is_verified).then(|| "the programs are not in place yet".to_owned());
+        };
+        // TC is complete without XDP.
+        let hooks = host
+            .missing_hooks
+            .iter()
+            .filter(|(_, point, _)| *point != Point::Xdp);
+        let obstacle = match (hooks.count(), reconciler.problems.failed_keys().len()) {
+            (0, 0) => None,
+            (0, ports) => Some(format!("ports that could not be written: {ports}")),
+            (hooks, _) => Some(format!("hooks that could not be attached: {hooks}")),
+        };
+        let is_first = !std::mem::replace(&mut self.has_forwarded, true);
+        if let Some(why) = host.stack_only.filter(|_| is_first) {
+            tracing::info!("every flow crosses the host's stack: {why}");
+        }
+        match &obstacle {
+            Some(obstacle) if is_first => tracing::warn!("forwarding, but not ready; {obstacle}"),
+            Some(_) => {}
+            None => {
+                let (ports, backends) = (writer.installed_keys().count(), writer.backend_count());
+                tracing::info!(ports, backends, "ready");
+                self.has_been_ready = true;
+            }
+        }
+        obstacle
+    }
+}
