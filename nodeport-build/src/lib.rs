@@ -81,6 +81,8 @@ pub fn bpf_cargo(subcommand: &str, target_dir: &Path) -> Result<Command> {
         format!("--cfg=bpf_target_arch=\"{arch}\""),
         format!("-Clinker={}", linker.display()),
         "-Clink-arg=--btf".to_owned(),
+        // Otherwise small copies and fills become calls to byte-by-byte loops.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
     ];
 
