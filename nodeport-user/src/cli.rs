@@ -31,6 +31,12 @@ enum Command {
     List(commands::list::Args),
     /// Show the tracked flows
     Flows(commands::flows::Args),
+    /// Show the decision for each packet, as it happens
+    Trace(commands::trace::Args),
+    /// Show this node's hooks, agent, tables and drops, and what is wrong
+    Status(commands::status::Args),
+    /// Test whether this node can run the agent, and what would change
+    Preflight(commands::preflight::Args),
     /// Ask one agent whether it is live or ready
     Probe(commands::probe::Args),
     /// Leave new flows to the host, or take them again
@@ -69,6 +75,9 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
         Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
         Command::List(args) => commands::list::run(common, args),
         Command::Flows(args) => commands::flows::run(common, args),
+        Command::Trace(args) => commands::trace::run(common, args),
+        Command::Status(args) => commands::status::run(common, args).await,
+        Command::Preflight(args) => commands::preflight::run(common, args).await,
         Command::Probe(args) => commands::probe::run(args),
         Command::Bypass(args) => commands::bypass::run(common, args),
         Command::Uninstall(args) => commands::uninstall::run(common, args).await,

@@ -13,6 +13,8 @@ pub mod host;
 pub mod manifest;
 pub mod output;
 pub mod ports;
+pub mod preflight;
 pub mod services;
 pub mod sockets;
 pub mod source;
+pub mod status;

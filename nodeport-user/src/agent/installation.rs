@@ -57,13 +57,7 @@ impl Loaded {
             options.flow_entries(),
             options.wants_diagnostics(),
         )?;
-        let xdp = (options.network.mode != Mode::Tc).then_some(programs::XDP);
-        for name in [programs::INGRESS, programs::EGRESS, programs::EXPIRE]
-            .into_iter()
-            .chain(xdp)
-        {
-            programs.load(name)?;
-        }
+        programs.load_essentials(options.network.mode != Mode::Tc)?;
         pins.mark_installed()?;
         Ok(Self {
             pins: pins.clone(),

@@ -5,7 +5,10 @@ pub mod check;
 pub mod bypass;
 pub mod flows;
 pub mod list;
+pub mod preflight;
 pub mod probe;
+pub mod status;
+pub mod trace;
 pub mod uninstall;
 
 use std::path::PathBuf;

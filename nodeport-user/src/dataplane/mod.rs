@@ -10,4 +10,5 @@ pub mod programs;
 pub mod sys;
 pub mod table;
 pub mod text;
+pub mod tracer;
 pub mod usage;

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     os::fd::{AsFd, OwnedFd},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -52,6 +53,21 @@ impl Programs {
         flow_entries: u32,
         with_diagnostics: bool,
     ) -> Result<Self> {
+        let path = |name| pins.path(if name == "flows" { flows_pin } else { name });
+        let paths = Maps::pinned_names().map(|name| (name, path(name)));
+        Self::with_pins(paths.collect(), flow_entries, with_diagnostics)
+    }
+
+    /// Over maps of its own, which go when it does.
+    pub fn open_unpinned() -> Result<Self> {
+        Self::with_pins(Vec::new(), 1, false)
+    }
+
+    fn with_pins(
+        pins: Vec<(&'static str, PathBuf)>,
+        flow_entries: u32,
+        with_diagnostics: bool,
+    ) -> Result<Self> {
         let has_coarse_clock =
             u8::from(require_supported_kernel()? >= KernelVersion::new(5, 11, 0));
         if has_coarse_clock == 0 {
@@ -66,17 +82,22 @@ impl Programs {
             .override_global("HAS_COARSE_CLOCK", &has_coarse_clock, true)
             .override_global(aya_log::LEVEL, &log_level, true)
             .map_max_entries("flows", flow_entries);
-        for name in Maps::pinned_names() {
-            loader.map_pin_path(
-                name,
-                pins.path(if name == "flows" { flows_pin } else { name }),
-            );
+        for (name, path) in pins {
+            loader.map_pin_path(name, path);
         }
         let ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
         Ok(Self {
             ebpf,
             loaded: HashMap::new(),
         })
+    }
+
+    /// Verifies the programs that every node needs.
+    pub fn load_essentials(&mut self, with_xdp: bool) -> Result<()> {
+        let mut names = [INGRESS, EGRESS, EXPIRE]
+            .into_iter()
+            .chain(with_xdp.then_some(XDP));
+        names.try_for_each(|name| self.load(name).map(drop))
     }
 
     /// Has the kernel verify the program, the first time that it is asked for.

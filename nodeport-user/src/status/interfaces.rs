@@ -1,0 +1,76 @@
+//! The hooks that each device should have, and what is on them.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{
+    dataplane::pins::Pins,
+    host::{
+        hooks::{Hooks, Mechanism},
+        netlink,
+        plan::{self, Hook, Mode, NetworkOptions, Point},
+        snapshot::Snapshot,
+    },
+    services::objects::Node,
+};
+
+#[derive(Serialize)]
+pub struct Interface {
+    pub name: String,
+    pub hooks: Vec<HookState>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HookState {
+    pub hook: &'static str,
+    /// `None` where our program should be, and is not.
+    pub mechanism: Option<&'static str>,
+    pub program_id: Option<u32>,
+    pub preceded_by: Vec<String>,
+}
+
+pub async fn inspect(pins: &Pins) -> Result<Vec<Interface>> {
+    let netlink = netlink::connect()?;
+    let snapshot = Snapshot {
+        devices: netlink::devices(&netlink).await?,
+        ..Snapshot::default()
+    };
+    let hooks = Hooks::new(pins.clone(), netlink);
+    // The TC hooks depend only on the devices. Where the agent's flags put XDP, a link is pinned.
+    let options = NetworkOptions {
+        mode: Mode::Tc,
+        ..NetworkOptions::default()
+    };
+    let mut expected = plan::plan(&snapshot, &options, &Node::default()).hooks;
+    expected.extend(hooks.pinned());
+
+    let mut interfaces = Vec::new();
+    for device in &snapshot.devices {
+        let mut states = Vec::new();
+        let on_device = Point::ALL.map(|point| Hook {
+            point,
+            device: device.index,
+        });
+        for hook in on_device.into_iter().filter(|hook| expected.contains(hook)) {
+            let found = hooks.inspect(hook).await?;
+            states.push(HookState {
+                hook: hook.point.name(),
+                mechanism: found.as_ref().map(|found| match found.mechanism {
+                    Mechanism::NativeXdp => "native",
+                    Mechanism::Tcx => "tcx",
+                    Mechanism::Clsact => "clsact",
+                }),
+                program_id: found.as_ref().map(|found| found.program_id),
+                preceded_by: found.map(|found| found.preceded_by).unwrap_or_default(),
+            });
+        }
+        if !states.is_empty() {
+            interfaces.push(Interface {
+                name: device.name.clone(),
+                hooks: states,
+            });
+        }
+    }
+    Ok(interfaces)
+}

@@ -1,0 +1,89 @@
+//! The state of this node: from the pins and the host, and from the agent if one runs.
+
+mod findings;
+mod interfaces;
+mod text;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use self::{findings::Finding, interfaces::Interface};
+use crate::{
+    agent::{
+        heartbeat,
+        state::{self, AgentState},
+    },
+    collisions::{self, Collision},
+    commands::Common,
+    dataplane::{
+        clock,
+        pins::Pins,
+        usage::{self, FlowEntries, ReasonCount, TableUse},
+    },
+    firewall::{self, Path},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub findings: Vec<Finding>,
+    /// What could not be looked at.
+    unknown: Vec<String>,
+    agent: Option<AgentState>,
+    heartbeat_age_seconds: u64,
+    stale_after_seconds: Option<u64>,
+    stale: bool,
+    bypass: bool,
+    interfaces: Vec<Interface>,
+    tables: Vec<TableUse>,
+    /// Those that have been counted.
+    reasons: Vec<ReasonCount>,
+    collisions: Vec<Collision>,
+}
+
+impl Status {
+    pub async fn gather(common: &Common) -> Result<Self> {
+        let (pins, maps) = (Pins::new(&common.pin_dir), common.maps()?);
+        let answer = state::query(&common.run_dir);
+        let absence = findings::of_absent_agent(&answer);
+        let agent = answer.unwrap_or_default();
+
+        let mut unknown = Vec::new();
+        let backend_ports = agent.as_ref().map_or(&[][..], |agent| &agent.backend_ports);
+        let overlaps = or_unknown(collisions::scan(&maps, backend_ports), &mut unknown);
+        let mut closed_chains = or_unknown(firewall::closed_chains(), &mut unknown);
+        closed_chains.retain(|chain| chain.path == Path::Forward);
+        let mut reasons = usage::reasons(&maps)?;
+        reasons.retain(|reason| reason.packets != 0);
+        let settings = maps.settings.value()?;
+        let mut status = Self {
+            findings: Vec::from_iter(absence),
+            unknown,
+            agent,
+            heartbeat_age_seconds: clock::elapsed(settings.heartbeat).as_secs(),
+            stale_after_seconds: heartbeat::stale_after_seconds(&settings),
+            stale: settings.is_stale(clock::now()),
+            bypass: maps.is_bypassed()?,
+            interfaces: interfaces::inspect(&pins).await?,
+            tables: usage::tables(&pins, &maps, FlowEntries::count(&pins, &maps)?)?,
+            reasons,
+            collisions: collisions::name_holders(&overlaps),
+        };
+        let mut families: Vec<_> = maps
+            .services
+            .entries()?
+            .iter()
+            .map(|(key, _)| key.family)
+            .collect();
+        families.sort();
+        families.dedup();
+        let found = findings::of_node(&status, &families, &closed_chains);
+        status.findings.extend(found);
+        Ok(status)
+    }
+}
+
+fn or_unknown<T>(view: Result<Vec<T>>, unknown: &mut Vec<String>) -> Vec<T> {
+    view.map_err(|error| unknown.push(format!("{error:#}")))
+        .unwrap_or_default()
+}
