@@ -162,7 +162,7 @@ fn troubles(state: &AgentState) -> BTreeMap<Subject, String> {
         (subject, collision.to_string())
     });
     let of_port = |(reason, problem): (&'static str, &PortProblem)| {
-        let detail = format!("{} port {}", problem.protocol, problem.node_port);
+        let detail = format!("port {}", problem.node_port);
         let message = format!("{detail}: {}", problem.cause);
         let (service, uid) = (problem.service.clone()?, problem.uid.clone());
         Some((
