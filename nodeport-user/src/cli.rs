@@ -8,14 +8,16 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::{
     agent,
     commands::{self, Common, Outcome},
+    diagnosis::question,
     output,
+    plugin::{self, OnNodes},
 };
 
 /// An eBPF NodePort dataplane for Kubernetes.
 ///
 /// Exit status: 0 fine, 1 a finding or a time-out, 2 could not do the job.
 #[derive(Parser)]
-#[command(name = "nodeport", version)]
+#[command(name = "nodeport", bin_name = plugin::program_name(), version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -28,7 +30,7 @@ enum Command {
     /// Run the agent: follow Services and program this node
     Run(Box<agent::options::Options>),
     /// Show what the kernel is forwarding now
-    List(commands::list::Args),
+    List(OnNodes<commands::list::Args>),
     /// Show the tracked flows
     Flows(commands::flows::Args),
     /// Show the decision for each packet, as it happens
@@ -40,11 +42,20 @@ enum Command {
     /// Ask one agent whether it is live or ready
     Probe(commands::probe::Args),
     /// Leave new flows to the host, or take them again
-    Bypass(commands::bypass::Args),
+    Bypass(OnNodes<commands::bypass::Args>),
     /// Detach and unpin everything
     Uninstall(commands::uninstall::Args),
     /// Test manifests' node ports before they are applied
     Check(commands::check::Args),
+    /// Say what holds or held a port, and what to do about it
+    Explain(commands::explain::Args),
+    /// Block until a port is programmed, removed or free
+    Wait(commands::wait::Args),
+    /// Find risks across the cluster, and drift between the API and the maps
+    Audit(commands::audit::Args),
+    /// Answer the kubectl plugin
+    #[command(hide = true)]
+    Answer { question: String },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -73,15 +84,29 @@ fn execute(Cli { command, common }: Cli) -> Result<Outcome> {
 async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
     match command {
         Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
-        Command::List(args) => commands::list::run(common, args),
+        Command::List(args) => {
+            args.run(common, async |common, args| {
+                commands::list::run(common, args)
+            })
+            .await
+        }
         Command::Flows(args) => commands::flows::run(common, args),
         Command::Trace(args) => commands::trace::run(common, args),
         Command::Status(args) => commands::status::run(common, args).await,
         Command::Preflight(args) => commands::preflight::run(common, args).await,
         Command::Probe(args) => commands::probe::run(args),
-        Command::Bypass(args) => commands::bypass::run(common, args),
+        Command::Bypass(args) => {
+            args.run(common, async |common, args| {
+                commands::bypass::run(common, args)
+            })
+            .await
+        }
         Command::Uninstall(args) => commands::uninstall::run(common, args).await,
         Command::Check(args) => commands::check::run(common, args).await,
+        Command::Explain(args) => commands::explain::run(common, args).await,
+        Command::Wait(args) => commands::wait::run(common, args).await,
+        Command::Audit(args) => commands::audit::run(common, args).await,
+        Command::Answer { question } => question::answer(common, &question).await,
         Command::Completions { shell } => print_completions(shell),
     }
 }

@@ -10,11 +10,11 @@ use serde::de::DeserializeOwned;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const PAGE_SIZE: u32 = 2500;
+const PAGE_SIZE: u32 = 500;
 
 #[derive(Clone)]
 pub struct Cluster {
-    pub(super) client: kube::Client,
+    pub client: kube::Client,
     server: String,
 }
 
@@ -46,13 +46,22 @@ impl Cluster {
     }
 
     /// Lists a core resource into `T`, which names only the fields that it needs.
-    pub(super) async fn list<T: DeserializeOwned>(
+    pub async fn list<T: DeserializeOwned>(
         &self,
         resource: &str,
         namespace: Option<&str>,
         params: ListParams,
     ) -> Result<Vec<T>> {
-        let request = core_request(resource, namespace);
+        self.list_at(core_request(resource, namespace), params)
+            .await
+    }
+
+    /// As [`Self::list`], for a resource of any group.
+    pub async fn list_at<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        params: ListParams,
+    ) -> Result<Vec<T>> {
         let mut params = params.limit(PAGE_SIZE);
         let mut items = Vec::new();
         loop {
@@ -69,7 +78,7 @@ impl Cluster {
     }
 
     /// The server's answer or refusal. An error means that there was neither.
-    pub(super) async fn within_time<T>(
+    pub async fn within_time<T>(
         &self,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<Result<T, Box<kube::core::Status>>> {

@@ -5,13 +5,15 @@
 //! command can still report the others. Nothing here changes the cluster.
 
 mod cluster;
-mod host_ports;
 mod owners;
+mod pods;
 mod probe;
 mod range;
+mod reserved;
 
 pub use cluster::Cluster;
-pub use host_ports::HostPort;
 pub use owners::{Origin, Owner, Owners, Role};
-pub use probe::Probe;
+pub use pods::{HostPort, Pods};
+pub use probe::{PORTS_PER_REQUEST, Probe};
 pub use range::{KnownRange, PortRange, RangeFlag, RangeSource};
+pub use reserved::ReservedFlag;

@@ -8,7 +8,7 @@ use kube::api::ListParams;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::Cluster;
+use super::{Cluster, HostPort};
 
 /// One Service's hold on one port number.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -25,6 +25,41 @@ pub struct Owner {
     /// When the Service was deleted. It keeps its ports until its finalizers are gone.
     pub terminating_since: Option<Time>,
     pub finalizers: Vec<String>,
+    #[serde(skip)]
+    selector: BTreeMap<String, String>,
+}
+
+impl Owner {
+    /// The protocols, or the field where that says more.
+    pub fn usage(&self) -> String {
+        match self.role {
+            Role::NodePort => self.protocols.join(", "),
+            Role::HealthCheckNodePort => "healthCheckNodePort".to_owned(),
+        }
+    }
+
+    /// Completes "the Service ...", for one that is terminating.
+    pub fn deletion(&self) -> String {
+        format!(
+            "is being deleted and waits for its finalizers ({})",
+            self.finalizers.join(", ")
+        )
+    }
+
+    /// Whether the pod that declares this port is one of the Service's own.
+    pub fn selects(&self, declared: &HostPort) -> bool {
+        self.service.split('/').next() == declared.pod.split('/').next()
+            && !self.selector.is_empty()
+            && self
+                .selector
+                .iter()
+                .all(|(key, value)| declared.labels.get(key) == Some(value))
+    }
+
+    /// `-n NAMESPACE service NAME`, for a kubectl command line.
+    pub fn for_kubectl(&self) -> String {
+        format!("-n {}", self.service.replacen('/', " service ", 1))
+    }
 }
 
 /// The field that holds the port.
@@ -121,6 +156,7 @@ struct LastApplied {
 struct Spec {
     ports: Vec<Port>,
     health_check_node_port: u16,
+    selector: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -185,6 +221,7 @@ impl Service {
             },
             terminating_since: metadata.deletion_timestamp.clone(),
             finalizers: metadata.finalizers.clone(),
+            selector: self.spec.selector.clone(),
         };
 
         let mut by_number = BTreeMap::<u16, Vec<&Port>>::new();

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::Cluster;
 use super::cluster::core_request;
 
-const PORTS_PER_REQUEST: usize = 128;
+pub const PORTS_PER_REQUEST: usize = 128;
 
 /// One API server's view, which can lag behind another's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::input::{Claim, Definition};
 use super::report::{Finding, Problem, Severity};
 use super::{Input, Report, Survey};
-use crate::allocation::{KnownRange, Owner, Probe, Role};
+use crate::allocation::{KnownRange, Owner, Probe};
 use crate::ports::PortSet;
 
 pub struct Judge<'a> {
@@ -190,7 +190,7 @@ fn terminating(own: &Owner) -> Option<Problem> {
     own.terminating_since.as_ref()?;
     let message = format!(
         "is this Service's own, but it {}; what is applied now goes with it",
-        deletion(own)
+        own.deletion()
     );
     Some(
         Problem::warning("terminating", message)
@@ -200,11 +200,7 @@ fn terminating(own: &Owner) -> Option<Problem> {
 }
 
 fn taken(owner: &Owner, earlier: &Earlier) -> Problem {
-    let role = match owner.role {
-        Role::NodePort => owner.protocols.join(", "),
-        Role::HealthCheckNodePort => "healthCheckNodePort".to_owned(),
-    };
-    let message = format!("is taken by {} ({role})", owner.service);
+    let message = format!("is taken by {} ({})", owner.service, owner.usage());
     let moves_away = earlier
         .definitions
         .get(owner.service.as_str())
@@ -213,7 +209,7 @@ fn taken(owner: &Owner, earlier: &Earlier) -> Problem {
                 && update.claims.iter().all(|claim| claim.port != owner.port)
         });
     if owner.terminating_since.is_some() {
-        Problem::error("taken", format!("{message}, which {}", deletion(owner)))
+        Problem::error("taken", format!("{message}, which {}", owner.deletion()))
     } else if moves_away {
         let message =
             format!("{message}, which gives it up earlier in this input; keep that order");
@@ -222,13 +218,6 @@ fn taken(owner: &Owner, earlier: &Earlier) -> Problem {
         Problem::error("taken", message)
     }
     .owned_by(owner)
-}
-
-fn deletion(owner: &Owner) -> String {
-    format!(
-        "is being deleted and waits for its finalizers ({})",
-        owner.finalizers.join(", ")
-    )
 }
 
 /// What the allocator's answer means for a port that no listed Service holds.

@@ -44,9 +44,18 @@ pub(super) struct Problem {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Severity {
+pub enum Severity {
     Warning,
     Error,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Warning => "warning",
+            Self::Error => "error",
+        })
+    }
 }
 
 impl Report {
@@ -73,11 +82,12 @@ impl fmt::Display for Report {
             suggestion,
         } in &self.findings
         {
-            let Problem { kind, message, .. } = problem;
-            let severity = match problem.severity {
-                Severity::Warning => "warning",
-                Severity::Error => "error",
-            };
+            let Problem {
+                severity,
+                kind,
+                message,
+                ..
+            } = problem;
             let advice = match (suggestion, self.cluster_checked) {
                 (Some(other), true) => format!("; try {other}, which no Service holds"),
                 (Some(other), false) => format!("; try {other}, which this input does not use"),
@@ -104,6 +114,6 @@ impl fmt::Display for Report {
     }
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Common, Outcome};
-use crate::output;
+use crate::{output, plugin::Relayed};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -16,6 +16,15 @@ enum State {
     On,
     /// Forward new flows again
     Off,
+}
+
+impl Relayed for Args {
+    fn words(&self) -> Vec<&'static str> {
+        match self.state {
+            State::On => vec!["bypass", "on"],
+            State::Off => vec!["bypass", "off"],
+        }
+    }
 }
 
 pub fn run(common: &Common, args: Args) -> Result<Outcome> {

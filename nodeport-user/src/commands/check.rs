@@ -7,21 +7,16 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::FutureExt;
 
 use super::{Common, Outcome};
-use crate::allocation::{Cluster, RangeFlag};
+use crate::allocation::{Cluster, RangeFlag, ReservedFlag};
 use crate::check::{Input, Judge, Survey};
-use crate::manifest::{self, DEFAULT_NAMESPACE};
+use crate::manifest::DEFAULT_NAMESPACE;
 use crate::output::FormatFlag;
-use crate::ports::{DEFAULT_LISTEN_PORT, DEFAULT_RESERVED_PORTS, PortSet};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// A manifest, a folder of them, or - for standard input; may be repeated
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR|-", env = "NODEPORT_FILENAME", required = true, num_args = 1..)]
     sources: Vec<PathBuf>,
-
-    /// The namespace of objects that name none [default: as kubectl; offline, default]
-    #[arg(short, long, value_name = "NAME", env = "NODEPORT_NAMESPACE", value_parser = manifest::parse_label)]
-    namespace: Option<String>,
 
     /// Check only what needs no cluster
     #[arg(long, env = "NODEPORT_OFFLINE", value_parser = clap::builder::BoolishValueParser::new())]
@@ -34,34 +29,20 @@ pub struct Args {
     #[command(flatten)]
     range: RangeFlag,
 
-    /// Ports that the agent never captures
-    #[arg(
-        long,
-        value_name = "LIST",
-        env = "NODEPORT_RESERVED_PORTS",
-        default_value_t = default_reserved_ports()
-    )]
-    reserved_ports: PortSet,
+    #[command(flatten)]
+    reserved: ReservedFlag,
 
     #[command(flatten)]
     output: FormatFlag,
 }
 
-fn default_reserved_ports() -> PortSet {
-    let mut ports: PortSet = DEFAULT_RESERVED_PORTS
-        .parse()
-        .expect("the default is a valid list");
-    ports.insert(DEFAULT_LISTEN_PORT);
-    ports
-}
-
 pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let connection = match args.offline {
         true => Ok(None),
-        false => common.kube_config().await.and_then(Cluster::new).map(Some),
+        false => common.cluster().await.map(Some),
     };
     let cluster = connection.as_ref().ok().and_then(Option::as_ref);
-    let namespace = args
+    let namespace = common
         .namespace
         .as_deref()
         .or(cluster.map(Cluster::default_namespace));
@@ -75,7 +56,7 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let judge = Judge {
         input: &input,
         range: range.await,
-        reserved: &args.reserved_ports,
+        reserved: &args.reserved.reserved_ports,
         survey: survey.as_ref().ok().and_then(Option::as_ref),
     };
     let report = judge.report();
@@ -84,11 +65,7 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     connection
         .and(survey)
         .context("whether the ports are taken is unknown (--offline checks without a cluster)")?;
-    Ok(if report.fails(args.strict) {
-        Outcome::Finding
-    } else {
-        Outcome::Fine
-    })
+    Ok(Outcome::finding_if(report.fails(args.strict)))
 }
 
 /// Reports every file that cannot be read, so that one run is enough to mend them.

@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::{Common, Outcome};
 use crate::{
     dataplane::ports::{self, ServedBackend, ServedPort},
-    output::{FormatFlag, Table},
+    output::{Format, FormatFlag, Table},
+    plugin::Relayed,
 };
 
 const BACKENDS_SHOWN: usize = 3;
@@ -14,6 +15,16 @@ const BACKENDS_SHOWN: usize = 3;
 pub struct Args {
     #[command(flatten)]
     output: FormatFlag,
+}
+
+impl Relayed for Args {
+    fn words(&self) -> Vec<&'static str> {
+        vec!["list"]
+    }
+
+    fn format(&self) -> Option<Format> {
+        Some(self.output.format)
+    }
 }
 
 pub fn run(common: &Common, args: Args) -> Result<Outcome> {

@@ -1,6 +1,9 @@
 //! The subcommands, one to a file, and what they all accept.
 
+pub mod audit;
 pub mod check;
+pub mod explain;
+pub mod wait;
 
 pub mod bypass;
 pub mod flows;
@@ -23,6 +26,15 @@ use crate::dataplane::{maps::Maps, pins::Pins};
 pub enum Outcome {
     Fine,
     Finding,
+}
+
+impl Outcome {
+    pub fn finding_if(has_finding: bool) -> Self {
+        match has_finding {
+            true => Self::Finding,
+            false => Self::Fine,
+        }
+    }
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -55,6 +67,10 @@ pub struct Common {
     /// The kubeconfig context to use
     #[arg(long, global = true, value_name = "NAME", env = "NODEPORT_CONTEXT")]
     pub context: Option<String>,
+
+    /// The namespace for names and manifests without one, and for dry runs [default: as kubectl]
+    #[arg(short, long, global = true, value_name = "NAME", env = "NODEPORT_NAMESPACE", value_parser = crate::manifest::parse_label)]
+    pub namespace: Option<String>,
 }
 
 impl Common {
@@ -75,10 +91,25 @@ impl Common {
                 config.with_context(cannot_use)
             }
             (None, Some(_)) => Ok(kube::Config::from_kubeconfig(&options).await?),
-            (None, None) => kube::Config::infer()
-                .await
-                .context("found no cluster to talk to; pass --kubeconfig"),
+            (None, None) => kube::Config::infer().await.map_err(|error| {
+                // Its own text has both attempts, and its sources repeat the kubeconfig's.
+                let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+                let cause = std::error::Error::source(&error).filter(|_| !is_in_pod);
+                anyhow::anyhow!(
+                    "found no cluster to talk to; pass --kubeconfig ({})",
+                    cause.unwrap_or(&error)
+                )
+            }),
         }
+    }
+
+    /// A client that gives up quickly, and works in the namespace of `-n`.
+    pub async fn cluster(&self) -> Result<crate::allocation::Cluster> {
+        let mut config = self.kube_config().await?;
+        if let Some(namespace) = &self.namespace {
+            config.default_namespace.clone_from(namespace);
+        }
+        crate::allocation::Cluster::new(config)
     }
 
     pub async fn client(&self) -> Result<kube::Client> {

@@ -6,7 +6,10 @@ use anyhow::Result;
 use nodeport_lab::{Cluster, eventually};
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, Run, documents, service};
+use crate::{
+    fixture::{Fixture, Run, documents, service, with_health_check},
+    policy::{add_quota, add_webhook, grant},
+};
 
 fn check_with(mut nodeport: Command, objects: &[Value]) -> Result<Run> {
     Run::of(
@@ -17,13 +20,6 @@ fn check_with(mut nodeport: Command, objects: &[Value]) -> Result<Run> {
 
 fn check(objects: &[Value]) -> Result<Run> {
     check_with(Fixture::shared().nodeport()?, objects)
-}
-
-fn with_health_check(mut service: Value, port: u16) -> Value {
-    service["spec"]["type"] = "LoadBalancer".into();
-    service["spec"]["externalTrafficPolicy"] = "Local".into();
-    service["spec"]["healthCheckNodePort"] = port.into();
-    service
 }
 
 #[test]
@@ -97,11 +93,7 @@ fn what_kubectl_prints_can_be_applied_again() -> Result<()> {
 
 #[test]
 fn a_service_stuck_on_a_finalizer_is_named_with_it() -> Result<()> {
-    let api = Fixture::shared().api();
-    let mut stuck = service("stuck", &[30020]);
-    stuck["metadata"]["finalizers"] = json!(["example.com/hold"]);
-    api.apply_object(&stuck)?;
-    api.delete_object(&stuck)?;
+    let stuck = Fixture::shared().strand(service("stuck", &[30020]))?;
 
     let run = check(&[service("newcomer", &[30020])])?;
     assert_eq!(run.verdict(), "1: 30020 taken");
@@ -191,36 +183,6 @@ fn errors_within_one_service_are_those_that_the_api_server_refuses() -> Result<(
     Ok(())
 }
 
-/// A namespace that allows `limit` node ports. No controller runs to fill in the quota's status.
-fn add_quota(namespace: &str, limit: &str) -> Result<()> {
-    let lab = Fixture::shared();
-    lab.add_namespace(namespace)?;
-    let hard = json!({"services.nodeports": limit});
-    let mut quota = lab.api().apply_object(&json!({
-        "apiVersion": "v1",
-        "kind": "ResourceQuota",
-        "metadata": {"namespace": namespace, "name": "ports"},
-        "spec": {"hard": hard},
-    }))?;
-    quota["status"] = json!({"hard": hard, "used": {"services.nodeports": "0"}});
-    let path = format!("/api/v1/namespaces/{namespace}/resourcequotas/ports/status");
-    lab.api().call("PUT", &path, Some(&quota)).map(drop)
-}
-
-/// Lets `user` list and create Services in one namespace.
-fn grant(user: &str, namespace: &str) -> Result<()> {
-    let lab = Fixture::shared();
-    lab.kubectl(
-        &format!("-n {namespace} create role {user} --verb=list,create --resource=services"),
-        "",
-    )?;
-    lab.kubectl(
-        &format!("-n {namespace} create rolebinding {user} --role={user} --user={user}"),
-        "",
-    )
-    .map(drop)
-}
-
 /// Rights, quotas and webhooks take effect a moment after they are stored.
 fn expect_as(user: &str, manifest: &Value, verdict: &str, text: &str) -> Result<()> {
     let namespace = manifest["metadata"]["namespace"]
@@ -261,23 +223,8 @@ fn a_refusal_by_a_quota_is_unknown_unless_one_port_fits() -> Result<()> {
 
 #[test]
 fn a_refusal_by_a_webhook_is_unknown() -> Result<()> {
-    let lab = Fixture::shared();
-    lab.add_namespace("guarded")?;
+    add_webhook("guarded")?;
     grant("visitor", "guarded")?;
-    lab.api().apply_object(&json!({
-        "apiVersion": "admissionregistration.k8s.io/v1",
-        "kind": "ValidatingWebhookConfiguration",
-        "metadata": {"name": "guard"},
-        "webhooks": [{
-            "name": "guard.example.com",
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            // Nothing listens there, in the lab's own network.
-            "clientConfig": {"url": "https://127.0.0.1:9/"},
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "guarded"}},
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["services"]}],
-        }],
-    }))?;
     expect_as(
         "visitor",
         &service("guarded/web", &[30045]),
@@ -354,7 +301,7 @@ fn an_api_server_out_of_reach_is_unknown_and_the_rest_still_prints() -> Result<(
     let run = check_with(nodeport, &[service("web", &[31000])])?;
     assert_eq!(run.verdict(), "2: 31000 automatic-band");
     assert!(
-        run.stderr.contains("127.0.0.1:6443") && run.stderr.contains("--offline"),
+        run.stderr.contains("192.0.2.10:6443") && run.stderr.contains("--offline"),
         "{run:?}"
     );
     Ok(())

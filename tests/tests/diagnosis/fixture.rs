@@ -1,19 +1,26 @@
-//! One control plane for every test here. Tests keep apart by their ports and namespaces.
+//! One cluster for every test here. Tests keep apart by their ports and namespaces. Their ports
+//! are in the static band, where no automatic allocation gets in the way.
 
 use std::{
     io::Write,
-    net::Ipv4Addr,
     process::{Command, Stdio},
     sync::LazyLock,
 };
 
 use anyhow::{Context, Result};
-use nodeport_lab::{Api, Cluster, CommandExt, ControlPlane, Namespace, Sandbox, tools};
+use nodeport_lab::{
+    Agent, Api, Cluster, CommandExt, ControlPlane, Mode, Namespace, Network, NetworkOptions, Node,
+    PodNetwork, Sandbox, Source, eventually, tools,
+};
 use serde_json::{Value, json};
 
 pub struct Fixture {
+    /// Runs the control plane, and is no node.
     pub host: Namespace,
     pub control_plane: ControlPlane,
+    pub network: Network,
+    /// Runs on the first node. The second is for the test of drift.
+    pub agent: Agent,
 }
 
 /// How a run of `nodeport` ended.
@@ -32,11 +39,73 @@ impl Fixture {
     }
 
     fn start() -> Result<Self> {
-        let host = Sandbox::new()?.namespace("control")?;
-        let control_plane = ControlPlane::start(&host, Ipv4Addr::LOCALHOST)?;
+        let options = NetworkOptions {
+            pods: PodNetwork::default(),
+            xdp: false,
+        };
+        let network = Network::build(&Sandbox::new()?, options)?;
+        let host = network.add_lan_host("control", 10)?;
+        let control_plane = ControlPlane::start(&host.namespace, host.addresses.v4)?;
+        for node in &network.nodes {
+            control_plane.register_node(
+                node.name(),
+                node.addresses,
+                node.pod_subnet,
+                &node.zone,
+            )?;
+        }
+        let source = Source::Kubeconfig(control_plane.server.kubeconfig.clone());
+        let agent = Agent::new(&network.nodes[0].namespace, source, Mode::Tc);
+        agent.start(&[])?;
         Ok(Self {
-            host,
+            host: host.namespace,
             control_plane,
+            network,
+            agent,
+        })
+    }
+
+    /// The node of [`Self::agent`].
+    pub fn node(&self) -> &Node {
+        &self.network.nodes[0]
+    }
+
+    /// `nodeport LINE` on the first node, as the cluster's administrator.
+    pub fn on_node(&self, line: &str) -> Result<Run> {
+        Run::line(self.agent.command(&[])?, line)
+    }
+
+    /// `nodeport LINE` on the first node, without a kubeconfig.
+    pub fn on_node_alone(&self, line: &str) -> Result<Run> {
+        let mut command = self.node().namespace.command(tools::nodeport()?)?;
+        command
+            .env("HOME", Sandbox::DIR)
+            .env("NODEPORT_PIN_DIR", self.agent.pin_dir())
+            .env("NODEPORT_RUN_DIR", self.agent.run_dir());
+        Run::line(command, line)
+    }
+
+    /// Applies a Service, and waits until the first node forwards it.
+    pub fn serve(&self, service: &nodeport_lab::Service) -> Result<()> {
+        self.api().apply(service)?;
+        let (port, name, backends) = (service.node_port, &service.name, service.endpoints.len());
+        self.on_node(&format!(
+            "wait {port} --for programmed --service {name} --min-backends {backends}"
+        ))?
+        .expect(0, &[])
+    }
+
+    /// Stores a pod, which nothing runs. Its container `agent` gets the fields of `container`.
+    pub fn add_pod(&self, name: &str, mut spec: Value, mut container: Value) -> Result<Value> {
+        let (namespace, name) = name.split_once('/').context("no namespace")?;
+        self.add_namespace(namespace)?;
+        self.api().apply_object(&json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"namespace": namespace, "name": "default"}}))?;
+        container["name"] = "agent".into();
+        container["image"] = "none".into();
+        spec["containers"] = json!([container]);
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace, "name": name}, "spec": spec});
+        eventually("admission knows the service account", || {
+            self.api().apply_object(&pod)
         })
     }
 
@@ -81,6 +150,14 @@ impl Fixture {
         command.args(arguments.split_whitespace()).feed(input)
     }
 
+    /// Leaves a Service terminating, on the finalizer `example.com/hold`.
+    pub fn strand(&self, mut service: Value) -> Result<Value> {
+        service["metadata"]["finalizers"] = json!(["example.com/hold"]);
+        self.api().apply_object(&service)?;
+        self.api().delete_object(&service)?;
+        Ok(service)
+    }
+
     /// Removes a Service behind the API server's back, so that its ports stay allocated.
     pub fn leak(&self, namespace: &str, name: &str) -> Result<()> {
         let mut etcdctl = self.host.command("etcdctl")?;
@@ -112,6 +189,25 @@ impl Run {
             stdout: String::from_utf8(output.stdout)?,
             stderr: String::from_utf8(output.stderr)?,
         })
+    }
+
+    pub fn line(mut command: Command, line: &str) -> Result<Self> {
+        Self::of(command.args(line.split_whitespace()), "")
+    }
+
+    /// Fails unless it ended with `status`, and printed each of `texts` on either stream.
+    pub fn expect(&self, status: i32, texts: &[&str]) -> Result<()> {
+        let Self { stdout, stderr, .. } = self;
+        let missing: Vec<_> = texts
+            .iter()
+            .filter(|text| !stdout.contains(**text) && !stderr.contains(**text))
+            .collect();
+        anyhow::ensure!(
+            self.status == status && missing.is_empty(),
+            "wanted status {status} and {missing:?}, but got {}:\n{stdout}{stderr}",
+            self.status
+        );
+        Ok(())
     }
 
     pub fn json(&self) -> Value {
@@ -153,6 +249,13 @@ pub fn service(name: &str, node_ports: &[u16]) -> Value {
         "metadata": {"namespace": namespace, "name": name},
         "spec": {"type": "NodePort", "ports": node_ports.iter().enumerate().map(port).collect::<Vec<_>>()},
     })
+}
+
+pub fn with_health_check(mut service: Value, port: u16) -> Value {
+    service["spec"]["type"] = "LoadBalancer".into();
+    service["spec"]["externalTrafficPolicy"] = "Local".into();
+    service["spec"]["healthCheckNodePort"] = port.into();
+    service
 }
 
 /// One document for each object, on lines 1, 3, 5 and so on.

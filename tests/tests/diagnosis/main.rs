@@ -1,5 +1,11 @@
 //! The commands that answer "who holds this port?", run as a user runs them.
 
+mod audit;
 mod check;
 mod check_offline;
+mod explain;
+mod explain_host;
 mod fixture;
+mod plugin;
+mod policy;
+mod wait;

@@ -1,5 +1,7 @@
 //! Pods that declare a port of their node. Kubernetes never compares these with node ports.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
@@ -14,30 +16,41 @@ pub struct HostPort {
     pub protocol: String,
     /// `namespace/name`
     pub pod: String,
-    pub pod_uid: String,
     /// Absent until the pod is scheduled.
     pub node: Option<String>,
     pub host_ip: Option<String>,
     pub host_network: bool,
+    #[serde(skip)]
+    pub(super) labels: HashMap<String, String>,
+}
+
+/// What matters about the pods that have not finished.
+pub struct Pods {
+    /// In order of port.
+    pub host_ports: Vec<HostPort>,
+    names: HashMap<String, String>,
+}
+
+impl Pods {
+    /// The `namespace/name` of the pod whose cgroup has this UID.
+    pub fn name_of(&self, uid: &str) -> Option<&str> {
+        self.names.get(uid).map(String::as_str)
+    }
 }
 
 impl Cluster {
-    /// The host ports of pods that have not finished, on one node or on all, in order of port.
-    pub async fn host_ports(&self, node: Option<&str>) -> Result<Vec<HostPort>> {
-        let on_node = node
-            .map(|node| format!(",spec.nodeName={node}"))
-            .unwrap_or_default();
-        let selector = format!("status.phase!=Succeeded,status.phase!=Failed{on_node}");
-        let pods = self
-            .list::<Pod>("pods", None, ListParams::default().fields(&selector))
-            .await;
-        let mut ports: Vec<_> = pods
-            .context("cannot list pods")?
-            .iter()
-            .flat_map(Pod::host_ports)
-            .collect();
-        ports.sort_by_key(|declared| declared.port);
-        Ok(ports)
+    pub async fn pods(&self) -> Result<Pods> {
+        let unfinished =
+            ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+        let pods = self.list::<Pod>("pods", None, unfinished).await;
+        let pods = pods.context("cannot list pods")?;
+        let mut host_ports: Vec<_> = pods.iter().flat_map(Pod::host_ports).collect();
+        host_ports.sort_by_key(|declared| declared.port);
+        let names = pods.iter().map(|pod| (pod.uid_on_node(), pod.name()));
+        Ok(Pods {
+            host_ports,
+            names: names.collect(),
+        })
     }
 }
 
@@ -52,6 +65,16 @@ struct Metadata {
     namespace: String,
     name: String,
     uid: String,
+    #[serde(default)]
+    annotations: Annotations,
+    #[serde(default)]
+    labels: HashMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    static_pod_uid: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -80,6 +103,18 @@ struct Port {
 }
 
 impl Pod {
+    fn name(&self) -> String {
+        format!("{}/{}", self.metadata.namespace, self.metadata.name)
+    }
+
+    /// A static pod's mirror has a UID of its own, which the node never uses.
+    fn uid_on_node(&self) -> String {
+        let Metadata {
+            uid, annotations, ..
+        } = &self.metadata;
+        annotations.static_pod_uid.as_ref().unwrap_or(uid).clone()
+    }
+
     fn host_ports(&self) -> impl Iterator<Item = HostPort> {
         let is_sidecar =
             |container: &&Container| container.restart_policy.as_deref() == Some("Always");
@@ -95,11 +130,11 @@ impl Pod {
             .map(|port| HostPort {
                 port: port.host_port,
                 protocol: port.protocol.clone(),
-                pod: format!("{}/{}", self.metadata.namespace, self.metadata.name),
-                pod_uid: self.metadata.uid.clone(),
+                pod: self.name(),
                 node: self.spec.node_name.clone(),
                 host_ip: port.host_ip.clone(),
                 host_network: self.spec.host_network,
+                labels: self.metadata.labels.clone(),
             })
     }
 }

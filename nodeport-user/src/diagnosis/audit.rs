@@ -1,0 +1,248 @@
+//! The risks of a whole cluster, and how full its bands are.
+
+use std::{collections::HashSet, fmt};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::{risks::Finding, survey::Survey};
+use crate::{
+    allocation::{KnownRange, Origin, PortRange, Probe},
+    check::{Severity, counted},
+    output::{Table, printable},
+};
+
+const NEARLY_FULL_PERCENT: usize = 90;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Audit {
+    range: KnownRange,
+    /// Empty unless the Services of all namespaces could be listed.
+    bands: Vec<Band>,
+    findings: Vec<Finding>,
+    /// What could not be examined.
+    unknown: Vec<Gap>,
+    /// How many nodes' maps were compared with the API.
+    nodes_compared: usize,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Band {
+    name: &'static str,
+    #[serde(flatten)]
+    ports: PortRange,
+    size: usize,
+    /// Leaked ports included.
+    used: usize,
+    hard_coded: usize,
+    leaked: usize,
+}
+
+#[derive(Serialize)]
+struct Gap {
+    view: String,
+    reason: String,
+}
+
+impl Audit {
+    pub fn of(survey: &Survey) -> Self {
+        let range = survey.range.range;
+        let bands = [
+            ("static", range.static_band()),
+            ("automatic", range.automatic_band()),
+        ];
+        let bands = bands.into_iter().filter(|_| survey.knows_all_owners());
+        let bands: Vec<_> = bands
+            .filter_map(|(name, ports)| Some(Band::measure(survey, name, ports?)))
+            .collect();
+        let mut findings = survey.risks(None);
+        findings.extend(hard_coded_in_automatic_band(survey));
+        findings.sort_by_key(|finding| (finding.severity == Severity::Warning, finding.port));
+        findings.extend(bands.iter().filter_map(Band::shortage));
+        Self {
+            range: survey.range,
+            bands,
+            findings,
+            unknown: gaps(survey),
+            nodes_compared: survey
+                .nodes
+                .iter()
+                .filter(|node| node.drift.known().is_some())
+                .count(),
+        }
+    }
+
+    /// Without every Service, a clean audit would mean nothing.
+    pub fn require_services(&self) -> Result<()> {
+        if self.bands.is_empty() {
+            bail!(
+                "the audit is incomplete: it needs a cluster, and the right to list Services in all namespaces"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn fails(&self, strict: bool) -> bool {
+        self.count(Severity::Error) > 0 || (strict && !self.findings.is_empty())
+    }
+
+    fn count(&self, severity: Severity) -> usize {
+        self.findings
+            .iter()
+            .filter(|finding| finding.severity == severity)
+            .count()
+    }
+}
+
+impl Band {
+    fn measure(survey: &Survey, name: &'static str, ports: PortRange) -> Self {
+        let owners = || {
+            ports
+                .ports()
+                .filter_map(|port| survey.owners_of(port).first())
+        };
+        let leaked = survey
+            .leaked_ports()
+            .filter(|&port| ports.contains(port))
+            .count();
+        Self {
+            name,
+            ports,
+            size: ports.ports().len(),
+            used: owners().count() + leaked,
+            hard_coded: owners()
+                .filter(|owner| owner.origin == Origin::HardCoded)
+                .count(),
+            leaked,
+        }
+    }
+
+    fn percent(&self) -> usize {
+        self.used * 100 / self.size
+    }
+
+    fn shortage(&self) -> Option<Finding> {
+        (self.percent() >= NEARLY_FULL_PERCENT).then(|| Finding {
+            severity: Severity::Warning,
+            kind: "band-full",
+            port: None,
+            node: None,
+            message: format!(
+                "The {} band has {} left.",
+                self.name,
+                counted(self.size - self.used, "port")
+            ),
+            next: "Free some, or widen the API server's --service-node-port-range.".to_owned(),
+        })
+    }
+}
+
+fn hard_coded_in_automatic_band(survey: &Survey) -> Vec<Finding> {
+    let range = survey.range.range;
+    let (Some(fixed), Some(automatic)) = (range.static_band(), range.automatic_band()) else {
+        return Vec::new();
+    };
+    let listeners = survey.nodes.iter().flat_map(|node| node.view.listeners());
+    let listened_on: HashSet<_> = listeners.map(|listener| listener.address.port()).collect();
+    let mut spare = fixed.ports().filter(|&port| {
+        survey.owners_of(port).is_empty()
+            && survey.probes.get(&port) != Some(&Probe::Taken)
+            && !survey.is_reserved(port)
+            && !listened_on.contains(&port)
+            && survey.host_ports().all(|declared| declared.port != port)
+    });
+    let owners = automatic.ports().flat_map(|port| survey.owners_of(port));
+    let exposed = owners.filter(|owner| owner.origin == Origin::HardCoded);
+    exposed
+        .map(|owner| {
+            let predicate = format!(
+                "of {} is hard-coded in the automatic band, where another Service may get it while this one is recreated",
+                owner.service
+            );
+            let next = match spare.next() {
+                Some(port) => format!("Move it to the static band, {fixed}; no Service holds {port}."),
+                None => format!("Leave the choice to Kubernetes: the static band, {fixed}, has no room for it."),
+            };
+            Finding::about(owner.port, Severity::Warning, "automatic-band", predicate, next)
+        })
+        .collect()
+}
+
+fn gaps(survey: &Survey) -> Vec<Gap> {
+    let services = match survey.claims.get() {
+        Ok(claims) => claims
+            .only_in
+            .as_ref()
+            .map(|name| format!("you may list them only in {name}")),
+        Err(reason) => Some(reason.to_owned()),
+    };
+    let leaks = survey.probes.values().find_map(|probe| match probe {
+        Probe::Unknown(reason) => Some(reason.as_str()),
+        _ => None,
+    });
+    let mut views = vec![
+        ("Services".to_owned(), services.as_deref()),
+        ("leaked ports".to_owned(), leaks.or(services.as_deref())),
+        ("hostPorts".to_owned(), survey.pods.get().err()),
+    ];
+    for node in &survey.nodes {
+        views.push((format!("drift on {}", node.place()), node.drift.get().err()));
+        views.push((
+            format!("listeners on {}", node.place()),
+            node.view.sockets.get().err(),
+        ));
+    }
+    let gap = |(view, reason): (String, Option<&str>)| {
+        Some(Gap {
+            view,
+            reason: reason?.to_owned(),
+        })
+    };
+    views.into_iter().filter_map(gap).collect()
+}
+
+impl fmt::Display for Audit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Node port range {}", self.range)?;
+        if !self.bands.is_empty() {
+            let mut table = Table::new([
+                "BAND",
+                "PORTS",
+                "USED",
+                "FREE",
+                "FULL",
+                "HARD-CODED",
+                "LEAKED",
+            ]);
+            for band in &self.bands {
+                let (free, full) = (band.size - band.used, format!("{}%", band.percent()));
+                table.row([
+                    &band.name,
+                    &band.ports,
+                    &band.used,
+                    &free,
+                    &full,
+                    &band.hard_coded,
+                    &band.leaked,
+                ]);
+            }
+            write!(f, "{table}")?;
+        }
+        writeln!(f)?;
+        self.findings
+            .iter()
+            .try_for_each(|finding| finding.fmt(f))?;
+        for Gap { view, reason } in &self.unknown {
+            writeln!(f, "{}", printable(&format!("unknown: {view}: {reason}")))?;
+        }
+        writeln!(
+            f,
+            "Found {} and {}; compared the maps of {} with the API.",
+            counted(self.count(Severity::Error), "error"),
+            counted(self.count(Severity::Warning), "warning"),
+            counted(self.nodes_compared, "node"),
+        )
+    }
+}

@@ -1,0 +1,365 @@
+//! Gathers every view that is in reach, of one port or of all.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, anyhow};
+use futures::{StreamExt, stream};
+use serde::Serialize;
+
+use super::{
+    drift::{Drift, Objects},
+    node::{AgentView, NodeView},
+    question::Question,
+    view::View,
+};
+use crate::{
+    allocation::{
+        Cluster, KnownRange, Owner, Owners, PORTS_PER_REQUEST, Pods, PortRange, Probe, RangeFlag,
+        ReservedFlag,
+    },
+    commands::Common,
+    plugin::{self, Agent, NodeFlags},
+    ports::PortSet,
+};
+
+/// Longer than a healthy agent takes to follow a change.
+const SETTLING_TIME: Duration = Duration::from_millis(150);
+const PROBES_AT_ONCE: usize = 4;
+/// Under a small quota, ports must be probed a few at a time.
+const PROBING_TIME: Duration = Duration::from_secs(15);
+
+/// The flags that `explain` and `audit` share.
+#[derive(Debug, clap::Args)]
+pub struct SurveyFlags {
+    #[command(flatten)]
+    range: RangeFlag,
+
+    #[command(flatten)]
+    reserved: ReservedFlag,
+
+    /// This host's name in the cluster, for when no agent runs to say it
+    #[arg(long, value_name = "NAME", env = "NODEPORT_NODE_NAME")]
+    node_name: Option<String>,
+
+    #[command(flatten)]
+    nodes: NodeFlags,
+}
+
+pub struct Survey {
+    pub(super) range: KnownRange,
+    pub(super) reserved: PortSet,
+    pub(super) claims: View<Claims>,
+    /// The one port, or each without an owner. None is outside the range.
+    pub(super) probes: BTreeMap<u16, Probe>,
+    pub(super) pods: View<Pods>,
+    pub(super) nodes: Vec<NodeReport>,
+    /// Whether nodes were asked for by a flag.
+    is_remote: bool,
+}
+
+pub(super) struct Claims {
+    pub owners: Owners,
+    /// Set where the user may list the Services of only this namespace.
+    pub only_in: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct NodeReport {
+    pub name: Option<String>,
+    #[serde(flatten)]
+    pub view: NodeView,
+    pub drift: View<Vec<Drift>>,
+    #[serde(skip)]
+    was_reached: bool,
+}
+
+impl Claims {
+    pub async fn list(cluster: &Cluster) -> Result<Self> {
+        match cluster.owners(None).await {
+            Ok(owners) => Ok(Self {
+                owners,
+                only_in: None,
+            }),
+            Err(error) if Cluster::is_unreachable(&error) => Err(error),
+            Err(error) => {
+                let namespace = cluster.default_namespace();
+                let owners = cluster.owners(Some(namespace)).await.map_err(|_| error)?;
+                Ok(Self {
+                    owners,
+                    only_in: Some(namespace.to_owned()),
+                })
+            }
+        }
+    }
+}
+
+impl Survey {
+    pub async fn take(common: &Common, flags: &SurveyFlags, port: Option<u16>) -> Self {
+        let cluster = View::from(common.cluster().await);
+        let scout = Scout {
+            common,
+            flags,
+            cluster: &cluster,
+            port,
+        };
+        let (range, claims, pods, agents) = futures::join!(
+            flags.range.resolve(cluster.known()),
+            scout.ask(Claims::list),
+            scout.ask(Cluster::pods),
+            async {
+                match flags.nodes.is_remote() {
+                    true => Some(
+                        scout
+                            .ask(async |cluster| flags.nodes.agents(cluster).await)
+                            .await,
+                    ),
+                    false => None,
+                }
+            },
+        );
+        let (probes, nodes) = futures::join!(
+            scout.probe(range.range, &claims),
+            scout.nodes(agents.as_ref(), &claims)
+        );
+        let mut survey = Self {
+            range,
+            reserved: flags.reserved.reserved_ports.clone(),
+            claims,
+            probes,
+            pods,
+            nodes,
+            is_remote: agents.is_some(),
+        };
+        if survey.leaked_ports().next().is_some()
+            || survey.nodes.iter().any(|node| !node.drifts().is_empty())
+        {
+            survey.confirm(&scout, agents.as_ref()).await;
+        }
+        survey.name_pods();
+        survey
+    }
+
+    /// A change between two looks passes for a leak or for drift, so only what lasts counts.
+    async fn confirm(&mut self, scout: &Scout<'_>, agents: Option<&View<Vec<Agent>>>) {
+        tokio::time::sleep(SETTLING_TIME).await;
+        let suspects: Vec<_> = self.leaked_ports().collect();
+        self.claims = scout.ask(Claims::list).await;
+        if let Some(cluster) = scout.cluster.known() {
+            self.probes.extend(
+                cluster
+                    .probe_all(cluster.default_namespace(), &suspects)
+                    .await,
+            );
+        }
+        if self.nodes.iter().all(|node| node.drifts().is_empty()) {
+            return;
+        }
+        let again = scout.nodes(agents, &self.claims).await;
+        for (node, mut later) in self.nodes.iter_mut().zip(again) {
+            if let View::Known(drifts) = &mut later.drift {
+                drifts.retain(|drift| {
+                    node.drifts()
+                        .iter()
+                        .any(|earlier| earlier.port == drift.port)
+                });
+            }
+            *node = later;
+        }
+    }
+
+    fn name_pods(&mut self) {
+        for node in &mut self.nodes {
+            if let (View::Known(sockets), View::Known(pods)) = (&mut node.view.sockets, &self.pods)
+            {
+                sockets
+                    .listeners
+                    .iter_mut()
+                    .for_each(|listener| listener.name_pod(pods));
+            }
+        }
+    }
+
+    pub(super) fn owners_of(&self, port: u16) -> &[Owner] {
+        self.claims
+            .known()
+            .map_or(&[], |claims| claims.owners.of(port))
+    }
+
+    /// Whether a port without a known owner really has none.
+    pub(super) fn knows_all_owners(&self) -> bool {
+        self.claims
+            .known()
+            .is_some_and(|claims| claims.only_in.is_none())
+    }
+
+    pub(super) fn leaked_ports(&self) -> impl Iterator<Item = u16> {
+        let taken = self
+            .probes
+            .iter()
+            .filter(|(_, probe)| **probe == Probe::Taken);
+        taken
+            .map(|(&port, _)| port)
+            .filter(|&port| self.knows_all_owners() && self.owners_of(port).is_empty())
+    }
+
+    /// Fails if a node that the user asked for gave no answer.
+    pub fn require_chosen_nodes(&self) -> Result<()> {
+        let unasked = self
+            .nodes
+            .iter()
+            .filter(|node| self.is_remote && !node.was_reached);
+        let names: Vec<_> = unasked
+            .map(|node| node.name.as_deref().unwrap_or("the nodes"))
+            .collect();
+        anyhow::ensure!(names.is_empty(), "could not ask {}", names.join(", "));
+        Ok(())
+    }
+}
+
+impl NodeReport {
+    fn new(name: Option<String>, view: Result<NodeView>) -> Self {
+        let was_reached = view.is_ok();
+        let view = view.unwrap_or_else(|error| NodeView::unknown(&format!("{error:#}")));
+        Self {
+            name: name.or_else(|| Some(view.agent.known()?.node_name.clone())),
+            drift: view.maps.map(|_| Vec::new()),
+            view,
+            was_reached,
+        }
+    }
+
+    pub fn drifts(&self) -> &[Drift] {
+        self.drift.known().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn place(&self) -> String {
+        self.name
+            .as_ref()
+            .map_or("this host".to_owned(), |name| format!("node {name}"))
+    }
+}
+
+struct Scout<'a> {
+    common: &'a Common,
+    flags: &'a SurveyFlags,
+    cluster: &'a View<Cluster>,
+    port: Option<u16>,
+}
+
+impl Scout<'_> {
+    async fn ask<T>(&self, question: impl AsyncFnOnce(&Cluster) -> Result<T>) -> View<T> {
+        match self.cluster {
+            View::Known(cluster) => question(cluster).await.into(),
+            View::Unknown(reason) => View::Unknown(reason.clone()),
+        }
+    }
+
+    async fn probe(&self, range: PortRange, claims: &View<Claims>) -> BTreeMap<u16, Probe> {
+        let is_wanted = |port: &u16| match self.port {
+            Some(only) => *port == only,
+            None => claims.known().is_some_and(|claims| {
+                claims.only_in.is_none() && claims.owners.of(*port).is_empty()
+            }),
+        };
+        let ports: Vec<_> = range.ports().filter(is_wanted).collect();
+        let cluster = match self.cluster.get() {
+            Ok(cluster) => cluster,
+            Err(reason) => {
+                return ports
+                    .iter()
+                    .map(|&port| (port, Probe::Unknown(reason.to_owned())))
+                    .collect();
+            }
+        };
+        let batches = ports.chunks(PORTS_PER_REQUEST);
+        let batches = batches.map(|batch| cluster.probe_all(cluster.default_namespace(), batch));
+        let answers = stream::iter(batches)
+            .buffer_unordered(PROBES_AT_ONCE)
+            .take_until(tokio::time::sleep(PROBING_TIME));
+        let mut probes: BTreeMap<_, _> = answers.flat_map(stream::iter).collect().await;
+        for &port in &ports {
+            probes.entry(port).or_insert_with(|| {
+                Probe::Unknown(
+                    "the dry runs took too long; pass -n with a namespace that has no quota"
+                        .to_owned(),
+                )
+            });
+        }
+        probes
+    }
+
+    async fn nodes(
+        &self,
+        agents: Option<&View<Vec<Agent>>>,
+        claims: &View<Claims>,
+    ) -> Vec<NodeReport> {
+        let mut reports = match agents {
+            None if plugin::is_plugin() && !self.common.pin_dir.exists() => {
+                vec![NodeReport::new(None, Err(anyhow!(plugin::NOT_ON_A_NODE)))]
+            }
+            None => {
+                let view = NodeView::of_this_host(self.common, self.port);
+                vec![NodeReport::new(self.flags.node_name.clone(), Ok(view))]
+            }
+            Some(View::Unknown(reason)) => {
+                vec![NodeReport::new(None, Err(anyhow!(reason.clone())))]
+            }
+            Some(View::Known(agents)) => {
+                plugin::ask_each(agents, async |agent| {
+                    NodeReport::new(
+                        Some(agent.node.clone()),
+                        Question::put(agent, || Question::View(self.port)).await,
+                    )
+                })
+                .await
+            }
+        };
+        if reports
+            .iter()
+            .any(|report| report.view.maps.known().is_some())
+        {
+            self.find_drift(&mut reports, claims).await;
+        }
+        reports
+    }
+
+    async fn find_drift(&self, reports: &mut [NodeReport], claims: &View<Claims>) {
+        let only_node = match &*reports {
+            [only] => only.name.as_deref(),
+            _ => None,
+        };
+        let objects = self.ask(async |cluster| {
+            let claims = claims.get().map_err(|reason| anyhow!(reason.to_owned()))?;
+            anyhow::ensure!(
+                claims.only_in.is_none(),
+                "you may not list Services in all namespaces"
+            );
+            Objects::list(
+                cluster,
+                self.port.map(|port| claims.owners.of(port)),
+                only_node,
+            )
+            .await
+        });
+        let objects = objects.await;
+        let assumed = AgentView {
+            reserved_ports: self.flags.reserved.reserved_ports.to_string(),
+            ..AgentView::default()
+        };
+        for report in reports {
+            let View::Known(maps) = &report.view.maps else {
+                continue;
+            };
+            let agent = report.view.agent.known().unwrap_or(&assumed);
+            report.drift = match &objects {
+                _ if agent.follows_manifests => {
+                    View::Unknown("the agent follows a folder of manifests, not the API".to_owned())
+                }
+                View::Unknown(reason) => View::Unknown(reason.clone()),
+                View::Known(objects) => objects
+                    .drift(report.name.as_deref(), agent, &maps.entries, self.port)
+                    .into(),
+            };
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Finds the agent's pods on each node.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use kube::api::ListParams;
+use serde::Deserialize;
+
+use crate::allocation::Cluster;
+
+pub(super) const POD_LABEL: &str = "app.kubernetes.io/name=nodeport";
+pub(super) const CONTAINER: &str = "agent";
+
+/// The way to one node.
+pub struct Agent {
+    pub node: String,
+    pub(super) cluster: Cluster,
+    /// The most promising first. A node has two during a surge update.
+    pub(super) pods: Vec<Pod>,
+}
+
+#[derive(Deserialize)]
+struct Node {
+    metadata: Named,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+}
+
+pub(super) async fn find(
+    cluster: &Cluster,
+    node: Option<&str>,
+    namespace: Option<&str>,
+) -> Result<Vec<Agent>> {
+    let (names, pods) = futures::try_join!(
+        node_names(cluster, node),
+        running_pods(cluster, node, namespace)
+    )?;
+    let mut by_node = HashMap::<_, Vec<_>>::new();
+    for pod in pods {
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
+        by_node
+            .entry(node.unwrap_or_default())
+            .or_default()
+            .push(pod);
+    }
+    let agent = |node: String| Agent {
+        pods: by_node.remove(&node).unwrap_or_default(),
+        cluster: cluster.clone(),
+        node,
+    };
+    Ok(names.into_iter().map(agent).collect())
+}
+
+async fn node_names(cluster: &Cluster, only: Option<&str>) -> Result<Vec<String>> {
+    if let Some(name) = only {
+        return Ok(vec![name.to_owned()]);
+    }
+    let nodes = cluster
+        .list::<Node>("nodes", None, ListParams::default())
+        .await;
+    let nodes = nodes.context("cannot list the Nodes for --all-nodes")?;
+    ensure!(!nodes.is_empty(), "the cluster has no Nodes");
+    let mut names: Vec<_> = nodes.into_iter().map(|node| node.metadata.name).collect();
+    names.sort();
+    Ok(names)
+}
+
+async fn running_pods(
+    cluster: &Cluster,
+    node: Option<&str>,
+    namespace: Option<&str>,
+) -> Result<Vec<Pod>> {
+    let mut params = ListParams::default().labels(POD_LABEL);
+    params.field_selector = node.map(|node| format!("spec.nodeName={node}"));
+    let pods = match cluster.list::<Pod>("pods", namespace, params.clone()).await {
+        Err(error) if namespace.is_none() && !Cluster::is_unreachable(&error) => {
+            let own = cluster
+                .list("pods", Some(cluster.default_namespace()), params)
+                .await;
+            own.ok()
+                .filter(|pods| !pods.is_empty())
+                .ok_or(error.context("--agent-namespace narrows the search"))
+        }
+        listed => listed,
+    };
+    let mut pods = pods.context("cannot find the agents' pods")?;
+    // Anyone can put the label on a pod, but tenants are kept off the host's network.
+    pods.retain(|pod| {
+        pod.spec
+            .as_ref()
+            .is_some_and(|spec| spec.host_network == Some(true))
+            && container(pod)
+                .and_then(|status| status.state.as_ref()?.running.as_ref())
+                .is_some()
+    });
+    pods.sort_by_key(|pod| {
+        (
+            pod.metadata.deletion_timestamp.is_some(),
+            !container(pod).is_some_and(|status| status.ready),
+            Reverse(pod.metadata.creation_timestamp.clone()),
+        )
+    });
+    Ok(pods)
+}
+
+fn container(pod: &Pod) -> Option<&ContainerStatus> {
+    let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
+    statuses.iter().find(|status| status.name == CONTAINER)
+}

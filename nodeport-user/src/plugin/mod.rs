@@ -1,0 +1,87 @@
+//! `kubectl nodeport`: reaches the nodes by running `nodeport` in the agents' pods.
+//!
+//! That goes through the API server's `pods/exec`, so the user's own rights decide.
+
+mod agents;
+mod exec;
+mod relay;
+
+use std::{env, path::Path};
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+
+pub use agents::Agent;
+pub use relay::{OnNodes, Relayed};
+
+use crate::{allocation::Cluster, manifest::parse_label};
+
+const PLUGIN_FILE_NAME: &str = "kubectl-nodeport";
+/// Each is a connection to the API server and a process on a node.
+const NODES_AT_ONCE: usize = 32;
+
+pub fn is_plugin() -> bool {
+    let program = env::args_os().next().unwrap_or_default();
+    Path::new(&program).ends_with(PLUGIN_FILE_NAME)
+}
+
+/// How the user calls this program.
+pub fn program_name() -> &'static str {
+    match is_plugin() {
+        true => "kubectl nodeport",
+        false => "nodeport",
+    }
+}
+
+/// What a plugin says where the binary on a node would look at its own host.
+pub const NOT_ON_A_NODE: &str =
+    "this machine is not a nodeport node; pass --node NAME or --all-nodes";
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct NodeFlags {
+    /// Ask this node's agent through the API server, instead of this host
+    #[arg(
+        long,
+        value_name = "NAME",
+        env = "NODEPORT_NODE",
+        conflicts_with = "all_nodes"
+    )]
+    node: Option<String>,
+
+    /// Ask every Node of the cluster
+    #[arg(long, env = "NODEPORT_ALL_NODES", value_parser = clap::builder::BoolishValueParser::new())]
+    all_nodes: bool,
+
+    /// Where the agents' pods are [default: any namespace, or that of -n without the right to look]
+    #[arg(long, value_name = "NAME", env = "NODEPORT_AGENT_NAMESPACE", value_parser = parse_label)]
+    agent_namespace: Option<String>,
+}
+
+impl NodeFlags {
+    pub fn is_remote(&self) -> bool {
+        self.all_nodes || self.node.is_some()
+    }
+
+    /// One for each chosen node, in order of name, whether or not it has a pod to ask.
+    pub async fn agents(&self, cluster: &Cluster) -> Result<Vec<Agent>> {
+        agents::find(
+            cluster,
+            self.node.as_deref(),
+            self.agent_namespace.as_deref(),
+        )
+        .await
+    }
+}
+
+/// Asks a bounded number of agents at a time, and answers in their order.
+pub async fn ask_each<T>(agents: &[Agent], ask: impl AsyncFn(&Agent) -> T) -> Vec<T> {
+    let ask = &ask;
+    let asked = agents.iter().enumerate();
+    let asked = asked.map(|(index, agent)| async move { (index, ask(agent).await) });
+    let mut answers: Vec<_> = stream::iter(asked)
+        .buffer_unordered(NODES_AT_ONCE)
+        .collect()
+        .await;
+    answers.sort_by_key(|&(index, _)| index);
+    answers.into_iter().map(|(_, answer)| answer).collect()
+}
