@@ -7,10 +7,7 @@
 //!
 //! The redirect makes the node receive raw frames, as from a NIC, rather than socket buffers.
 
-use std::{
-    io::{ErrorKind, Read},
-    os::fd::AsRawFd,
-};
+use std::io::{ErrorKind, Read};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -19,12 +16,11 @@ use aya::{
     programs::{Xdp, XdpMode},
 };
 use nix::{
-    ifaddrs::getifaddrs,
     net::if_::if_nametoindex,
-    sys::socket::{bind, setsockopt, sockopt::RcvBufForce},
+    sys::socket::{setsockopt, sockopt::RcvBufForce},
 };
 use nodeport_lab::link::{self, Device};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 use crate::napi::Receivers;
 
@@ -81,13 +77,13 @@ impl Wire {
         let mut programs = Programs::redirect(equipment, feed, port.name)?;
         programs.attach("sink", port)?;
 
-        let capture = packet_socket(port, libc::ETH_P_ALL as u16)?;
+        let capture = port.packet_socket(libc::ETH_P_ALL as u16)?;
         capture.set_nonblocking(true)?;
         setsockopt(&capture, RcvBufForce, &CAPTURE_BUFFER)?;
         Ok(Self {
             receivers: Receivers::start(port)?,
             programs,
-            inject: packet_socket(inject, 0)?,
+            inject: inject.packet_socket(0)?,
             capture,
         })
     }
@@ -125,16 +121,4 @@ impl Wire {
             Err(error) => Err(error).context("cannot capture a frame"),
         }
     }
-}
-
-fn packet_socket(device: Device, ether_type: u16) -> Result<Socket> {
-    device.namespace.enter(|| {
-        let protocol = i32::from(ether_type.to_be()).into();
-        let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol))?;
-        let address = getifaddrs()?
-            .filter(|entry| entry.interface_name == device.name)
-            .find_map(|entry| entry.address?.as_link_addr().copied());
-        bind(socket.as_raw_fd(), &address.context("no such device")?)?;
-        Ok(socket)
-    })
 }

@@ -16,6 +16,7 @@ pub mod namespace;
 pub mod network;
 pub mod pins;
 pub mod process;
+pub mod rig;
 pub mod sandbox;
 pub mod tools;
 pub mod traffic;

@@ -1,6 +1,13 @@
 //! Network devices, and the links between namespaces.
 
-use anyhow::Result;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use nix::{
+    ifaddrs::getifaddrs,
+    sys::socket::{LinkAddr, bind},
+};
+use socket2::{Domain, Socket, Type};
 
 pub use crate::tun::Relay;
 use crate::{Addresses, Namespace};
@@ -34,6 +41,32 @@ impl Namespace {
 }
 
 impl Device<'_> {
+    fn link_address(self) -> Result<LinkAddr> {
+        let address = self.namespace.enter(|| {
+            Ok(getifaddrs()?
+                .filter(|entry| entry.interface_name == self.name)
+                .find_map(|entry| entry.address?.as_link_addr().copied()))
+        })?;
+        address.with_context(|| format!("{} has no {}", self.namespace.name(), self.name))
+    }
+
+    pub fn index(self) -> Result<u32> {
+        Ok(self.link_address()?.ifindex().try_into()?)
+    }
+
+    pub fn mac(self) -> Result<[u8; 6]> {
+        self.link_address()?.addr().context("a device has no MAC")
+    }
+
+    /// A socket for whole frames, which receives those of one EtherType; none if that is zero.
+    pub fn packet_socket(self, ether_type: u16) -> Result<Socket> {
+        let protocol = i32::from(ether_type.to_be()).into();
+        let open = || Ok(Socket::new(Domain::PACKET, Type::RAW, Some(protocol))?);
+        let socket = self.namespace.enter(open)?;
+        bind(socket.as_raw_fd(), &self.link_address()?)?;
+        Ok(socket)
+    }
+
     /// Applies `ip link set` options.
     pub fn set(self, options: &str) -> Result<()> {
         let name = self.name;

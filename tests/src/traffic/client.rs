@@ -109,6 +109,11 @@ impl<'a> Dial<'a> {
 
     /// Opens a flow to keep. For UDP this sends nothing yet.
     pub fn connect(self) -> Result<Connection> {
+        self.connect_with(|_| Ok(()))
+    }
+
+    /// As [`Self::connect`], with a chance to set options before the first packet.
+    pub fn connect_with(self, prepare: impl FnOnce(&Socket) -> Result<()>) -> Result<Connection> {
         let kind = match self.protocol {
             Protocol::Tcp => Type::STREAM,
             Protocol::Udp => Type::DGRAM,
@@ -117,6 +122,7 @@ impl<'a> Dial<'a> {
         let socket = self
             .namespace
             .enter(|| Ok(Socket::new(domain, kind, None)?))?;
+        prepare(&socket)?;
         if self.source.port() != 0 {
             socket.set_reuse_address(true)?;
         }

@@ -16,18 +16,24 @@ use crate::{process::Run, setup::kernel::Kernel};
 
 /// The real programs, where busybox has none or a lesser one.
 const PROGRAMS: &[&str] = &[
-    "bpftool", "bridge", "ethtool", "ip", "modprobe", "nft", "tc",
+    "bpftool", "bridge", "ethtool", "ip", "modprobe", "nft", "tc", "wg",
 ];
 
 /// The kernel loads these, and what they depend on, when a test first uses them.
 const MODULES: &[&str] = &[
     "8021q",
+    "authenc",
     "bonding",
     "br_netfilter",
     "bridge",
     "cls_bpf",
     "crc32c",
+    "crypto_null",
     "dummy",
+    "ecb",
+    "echainiv",
+    "esp4",
+    "esp6",
     "ipip",
     "macvlan",
     "nf_tables",

@@ -15,6 +15,17 @@ use crate::{process::step, setup::kernel::Kernel};
 /// Ends a guest that hangs. Emulation on a busy machine is slow, so it is generous.
 const TIME_LIMIT: &str = "30m";
 const TIMED_OUT: i32 = 124;
+/// Two NICs on a hub that joins them to each other and to nothing else.
+const NICS: [&str; 8] = [
+    "-netdev",
+    "hubport,id=near,hubid=0",
+    "-device",
+    "virtio-net-pci,netdev=near,romfile=",
+    "-netdev",
+    "hubport,id=far,hubid=0",
+    "-device",
+    "virtio-net-pci,netdev=far,romfile=",
+];
 
 pub struct Suite<'a> {
     pub nodeport: PathBuf,
@@ -33,7 +44,7 @@ pub fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
         .arg(nodeport_lab::tools::require("qemu-system-x86_64")?)
         .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "2G"])
         .args(["-nodefaults", "-no-reboot", "-display", "none"])
-        .args(["-nic", "none"])
+        .args(NICS)
         .args(["-serial", "file:console", "-serial", "stdio"])
         .args(["-serial", "file:verdict"])
         .args([

@@ -37,6 +37,7 @@ const GUEST_TOOLS: &[Tool] = &[
     ("cpio", "cpio"),
     ("depmod", "kmod"),
     ("qemu-system-x86_64", "qemu-system-x86"),
+    ("wg", "wireguard-tools"),
     ("xz", "xz-utils"),
 ];
 /// These are unpacked into the cache: installing them would start a database on the user's

@@ -1,0 +1,21 @@
+//! What happens to packets on real networks. Every test sends real traffic.
+
+#[macro_use]
+mod setup;
+
+mod changes;
+mod cni;
+mod equipment;
+mod flags;
+mod forgery;
+mod fragments;
+mod icmp;
+mod kube_proxy;
+mod netfilter;
+mod networks;
+mod offloads;
+mod options;
+mod other_traffic;
+mod routing;
+mod scale;
+mod tuples;

@@ -1,0 +1,213 @@
+//! Policy routing and IPsec policies, which a redirect could slip past.
+
+use anyhow::{Context, Result, ensure};
+use nodeport_common::Reason;
+use nodeport_lab::{
+    Family, Outcome, Pod, PodNetwork, eventually, link,
+    network::{BACKPLANE, LAN, OUTSIDE},
+    rig::{Path, Rig},
+};
+
+use crate::{
+    equipment::{Packet, Tap, statistic},
+    setup::{BOTH, Setup, unused_port},
+};
+
+scenarios!([tc, xdp]:
+    routing_rules_choose_the_way_to_the_backend,
+    a_rule_that_prohibits_is_obeyed,
+    replies_may_leave_by_another_nic,
+    nothing_that_ipsec_covers_leaves_in_clear,
+    an_ipsec_policy_for_the_client_leaves_its_flows_to_the_host,
+);
+
+const FAMILY_FLAGS: [&str; 2] = ["-4", "-6"];
+
+fn remote_paths(rig: &Rig) -> impl Iterator<Item = Path<'_>> {
+    rig.paths(BOTH).into_iter().filter(|path| !path.is_local)
+}
+
+/// Runs `ip` on node-a for each family, with the arguments made from that family's position.
+fn ip_in_both_families(rig: &Rig, arguments: impl Fn(usize) -> String) -> Result<()> {
+    for (side, flag) in FAMILY_FLAGS.into_iter().enumerate() {
+        rig.node()
+            .namespace
+            .run(&format!("ip {flag} {}", arguments(side)))?;
+    }
+    Ok(())
+}
+
+fn routing_rules_choose_the_way_to_the_backend(setup: Setup) -> Result<()> {
+    let rig = setup.on(PodNetwork::SecondNic).start()?;
+    let [node, other] = &rig.nodes;
+    let pods = other.pod_subnet.cidrs();
+    let via = other.addresses.both();
+    ip_in_both_families(&rig, |side| {
+        format!("route add {} via {} table 7", pods[side], via[side])
+    })?;
+    node.namespace.nft(
+        "table inet marks { chain arriving { type filter hook prerouting priority -150; meta mark set 7; }; }",
+    )?;
+    let uplink = Tap::facing(&rig, node)?;
+    let all_leave_by_uplink = |is_wanted: bool| {
+        remote_paths(&rig).try_for_each(|path| {
+            eventually(&format!("{path} takes its route"), || {
+                let mut connection = path.open()?;
+                uplink.drain()?;
+                let peer = path.ask(&mut connection)?.peer;
+                let is_seen = uplink.drain()?.iter().any(|packet| packet.source == peer);
+                ensure!(is_seen == is_wanted);
+                Ok(())
+            })
+        })
+    };
+    all_leave_by_uplink(false)?;
+    for selector in [
+        OUTSIDE.cidrs().map(|clients| format!("from {clients}")),
+        ["iif eth0", "iif eth0"].map(String::from),
+        [0, 1].map(|_| format!("dport {}", Pod::PORT)),
+        ["fwmark 7", "fwmark 7"].map(String::from),
+    ] {
+        ip_in_both_families(&rig, |side| {
+            format!("rule add pref 7 {} table 7", selector[side])
+        })?;
+        all_leave_by_uplink(true).with_context(|| format!("with {selector:?}"))?;
+        ip_in_both_families(&rig, |_| "rule del pref 7".into())?;
+        all_leave_by_uplink(false).with_context(|| format!("after {selector:?}"))?;
+    }
+    Ok(())
+}
+
+fn a_rule_that_prohibits_is_obeyed(setup: Setup) -> Result<()> {
+    let rig = setup.start()?;
+    let paths = rig.paths(BOTH).into_iter();
+    let flows: Vec<_> = paths
+        .map(|path| Ok((path, path.open()?)))
+        .collect::<Result<_>>()?;
+    let clients = OUTSIDE.cidrs();
+    ip_in_both_families(&rig, |side| {
+        format!("rule add pref 7 from {} prohibit", clients[side])
+    })?;
+    for (path, connection) in &flows {
+        let backend = Tap::on_pod(&rig, path.pod)?;
+        let client = Tap::on_client(&rig)?;
+        for packet in [
+            Packet::opening(*path, unused_port()),
+            Packet::within(*path, connection)?,
+        ] {
+            eventually(&format!("{path} is cut off"), || {
+                client.send(&packet.clone().carrying(b"prohibited"))?;
+                // Traffic that is allowed shows that the packet has had its time.
+                path.by(&rig.node().pods[1]).open()?;
+                ensure!(
+                    backend
+                        .drain()?
+                        .iter()
+                        .all(|seen| seen.payload != b"prohibited")
+                );
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn replies_may_leave_by_another_nic(setup: Setup) -> Result<()> {
+    let rig = setup.prepare()?;
+    let node = rig.node();
+    let (near, far) = (node.namespace.device("eth1"), rig.fabric.device("second"));
+    link::veth(near, far)?;
+    near.add_addresses(BACKPLANE.host_cidrs(2))?;
+    far.add_addresses(BACKPLANE.host_cidrs(1))?;
+    node.namespace.route(OUTSIDE.cidrs(), BACKPLANE.host(1))?;
+    rig.agent.start(&[])?;
+    let second = Tap::open(far, near)?;
+    rig.each(BOTH, |path| {
+        path.wait()?;
+        path.open()?.echo(path.to_string().as_bytes())?;
+        ensure!(second.find_payload(path.to_string().as_bytes())?.0.source == path.target);
+        path.carry(100_000)
+    })
+}
+
+/// With no keys for it, the host holds back all that a policy covers.
+fn add_ipsec_policies(rig: &Rig, sources: &[String; 2], destinations: &[String; 2]) -> Result<()> {
+    let [near, far] = rig.nodes.each_ref().map(|node| node.addresses.both());
+    ip_in_both_families(rig, |side| {
+        format!(
+            "xfrm policy add src {} dst {} dir out tmpl src {} dst {} proto esp mode tunnel",
+            sources[side], destinations[side], near[side], far[side]
+        )
+    })
+}
+
+fn is_left_to_the_host(rig: &Rig, path: Path) -> Result<()> {
+    let tap = Tap::on_client(rig)?;
+    let before = rig.count(Reason::Ipsec)?;
+    eventually(&format!("{path} is left to the host"), || {
+        tap.send(&Packet::opening(path, unused_port()))?;
+        ensure!(rig.count(Reason::Ipsec)? > before);
+        Ok(())
+    })
+}
+
+fn nothing_that_ipsec_covers_leaves_in_clear(setup: Setup) -> Result<()> {
+    let rig = setup.start()?;
+    let [node, other] = &rig.nodes;
+    let pods = other.pod_subnet.cidrs();
+    let flows: Vec<_> = remote_paths(&rig)
+        .map(|path| Ok((path, path.open()?)))
+        .collect::<Result<_>>()?;
+    let (client, wire) = (Tap::on_client(&rig)?, Tap::facing(&rig, node)?);
+
+    // A policy that matches only after our source translation.
+    add_ipsec_policies(&rig, &LAN.cidrs(), &pods)?;
+    remote_paths(&rig).try_for_each(|path| is_left_to_the_host(&rig, path))?;
+    for (path, connection) in &flows {
+        ensure!(path.dial().ask()? == Outcome::Refused, "{path}");
+        let later = Packet::within(*path, connection)?.carrying(b"secret");
+        rig.counting(Reason::IpsecStarted, 1, || client.send(&later))?;
+    }
+
+    // A policy for all traffic gets the packets from the stack.
+    add_ipsec_policies(&rig, &["0.0.0.0/0", "::/0"].map(String::from), &pods)?;
+    for path in remote_paths(&rig) {
+        let held_back = || statistic(&node.namespace, &["XfrmOutNoStates"]);
+        let before = held_back()?;
+        eventually(&format!("the policy takes {path}"), || {
+            client.send(&Packet::opening(path, unused_port()).carrying(b"secret"))?;
+            ensure!(held_back()? > before);
+            Ok(())
+        })?;
+    }
+    let leaked = wire.drain()?;
+    ensure!(
+        leaked.iter().all(|packet| packet.payload != b"secret"),
+        "{leaked:?}"
+    );
+
+    let mut uncovered = rig.paths(BOTH).into_iter().filter(|path| path.is_local);
+    uncovered.try_for_each(|path| path.carry(10_000))
+}
+
+fn an_ipsec_policy_for_the_client_leaves_its_flows_to_the_host(setup: Setup) -> Result<()> {
+    let rig = setup.start()?;
+    let paths = rig.paths(BOTH).into_iter();
+    let mut flows = Vec::new();
+    for path in paths {
+        let mut connection = path.open()?;
+        flows.push((path, path.ask(&mut connection)?.peer, connection));
+    }
+    let own = Family::ALL.map(|family| rig.node().addresses.of(family).to_string());
+    add_ipsec_policies(&rig, &own, &OUTSIDE.cidrs())?;
+    rig.each(BOTH, |path| is_left_to_the_host(&rig, path))?;
+
+    // The replies of older flows would leave in clear, from the very address that the policy names.
+    for (path, peer, _connection) in &flows {
+        let reply = Packet::new(path.protocol, path.directly().target, *peer).later();
+        let backend = Tap::on_pod(&rig, path.pod)?;
+        rig.counting(Reason::IpsecStarted, 1, || backend.send(&reply))
+            .with_context(|| path.to_string())?;
+    }
+    Ok(())
+}
