@@ -56,6 +56,9 @@ enum Command {
     /// Answer the kubectl plugin
     #[command(hide = true)]
     Answer { question: String },
+    /// What the chart's pods run before and after the agent
+    #[command(subcommand, hide = true)]
+    Lifecycle(commands::lifecycle::Step),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -107,6 +110,7 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
         Command::Wait(args) => commands::wait::run(common, args).await,
         Command::Audit(args) => commands::audit::run(common, args).await,
         Command::Answer { question } => question::answer(common, &question).await,
+        Command::Lifecycle(step) => commands::lifecycle::run(common, step).await,
         Command::Completions { shell } => print_completions(shell),
     }
 }

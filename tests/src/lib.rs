@@ -9,6 +9,8 @@
 
 pub mod address;
 pub mod agent;
+pub mod image;
+pub mod kubelet;
 pub mod kubernetes;
 pub mod lab;
 pub mod link;

@@ -64,3 +64,10 @@ pub fn nodeport() -> Result<PathBuf> {
     );
     Ok(binary)
 }
+
+/// The binary for images: `NODEPORT_STATIC_BIN`, which `cargo xtask test` sets.
+pub fn static_nodeport() -> Result<PathBuf> {
+    let binary = env::var_os("NODEPORT_STATIC_BIN")
+        .context("NODEPORT_STATIC_BIN is not set: run `cargo xtask test --kubelet`")?;
+    Ok(path::absolute(binary)?)
+}

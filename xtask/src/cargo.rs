@@ -60,10 +60,24 @@ impl Artifacts {
         self.executable("test", name)
     }
 
+    pub fn library(&self, name: &str) -> Result<PathBuf> {
+        self.of("lib", name)
+            .filter_map(|built| built["filenames"].as_array())
+            .flatten()
+            .filter_map(|file| file.as_str().filter(|file| file.ends_with(".rlib")))
+            .map(PathBuf::from)
+            .next()
+            .with_context(|| format!("cargo built no library named {name}"))
+    }
+
+    fn of(&self, kind: &str, name: &str) -> impl Iterator<Item = &Value> {
+        self.0.iter().filter(move |built| {
+            built["target"]["name"] == name && built["target"]["kind"][0] == kind
+        })
+    }
+
     fn executable(&self, kind: &str, name: &str) -> Result<PathBuf> {
-        self.0
-            .iter()
-            .filter(|built| built["target"]["name"] == name && built["target"]["kind"][0] == kind)
+        self.of(kind, name)
             // A binary is built a second time to hold its unit tests.
             .filter(|built| built["profile"]["test"] == (kind == "test"))
             .find_map(|built| built["executable"].as_str())

@@ -2,11 +2,14 @@
 
 mod cargo;
 mod demo;
+mod deploy;
+mod dist;
 mod guest;
 mod process;
 mod root;
 mod run;
 mod setup;
+mod static_link;
 mod test;
 
 use std::{ffi::OsString, process::ExitCode};
@@ -28,7 +31,11 @@ enum Task {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
-    /// Run rustfmt and clippy on every crate
+    /// Make the static binary's archive and the image, in target/dist
+    Dist,
+    /// Generate the plain manifests from the chart
+    Manifest,
+    /// Run rustfmt and clippy on every crate, and check the chart, scripts and Vagrantfile
     Lint,
     /// Run the lints and all tests, on this kernel and on Debian's in QEMU
     Test(test::Options),
@@ -55,6 +62,8 @@ impl Task {
             Self::Run { arguments } => run::agent_on_this_host(&arguments),
             Self::Demo => demo::run(),
             Self::Bench { arguments } => run::bench(&arguments),
+            Self::Dist => dist::run(),
+            Self::Manifest => deploy::write_manifests(),
             Self::Lint => test::lint(),
             Self::Test(options) => test::run(&options),
         }

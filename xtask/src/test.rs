@@ -1,4 +1,4 @@
-//! `cargo xtask test`: lints, then the tests on this kernel, then the tests on guest kernels.
+//! `cargo xtask test`: lints, then the tests on this kernel, under kubelets and on guest kernels.
 
 use std::path::Path;
 
@@ -7,10 +7,12 @@ use clap::ValueEnum;
 
 use crate::{
     cargo::{self, Artifacts},
+    deploy,
     guest::{self, Suite},
     process::{Run, step},
     root,
     setup::{self, kernel::Series},
+    static_link,
 };
 
 /// The integration tests that run in guests. `kernel` runs nowhere else.
@@ -23,10 +25,16 @@ pub struct Options {
     /// Run only the guest tests, on this Debian kernel in QEMU; may be repeated
     #[arg(long, value_name = "SERIES")]
     kernel: Vec<Series>,
+    /// Run only the tests of the image and the chart under real kubelets
+    #[arg(long, conflicts_with = "kernel")]
+    kubelet: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let filter = options.filter.as_deref();
+    if options.kubelet {
+        return test_under_kubelets(filter);
+    }
     let on_host = options.kernel.is_empty();
     let everything = on_host && filter.is_none();
     let guests = if everything {
@@ -50,6 +58,9 @@ pub fn run(options: &Options) -> Result<()> {
     if on_host {
         test_on_host(&nodeport, filter)?;
     }
+    if everything {
+        test_under_kubelets(None)?;
+    }
     let suite = Suite {
         nodeport,
         tests: GUEST_TESTS
@@ -62,6 +73,8 @@ pub fn run(options: &Options) -> Result<()> {
         .iter()
         .try_for_each(|kernel| guest::run(kernel, &suite))
 }
+
+const KUBELET_SELECTION: &[&str] = &["--test", "kubelet", "--bin", "nodeport"];
 
 fn guest_selection() -> Vec<&'static str> {
     let tests = GUEST_TESTS.iter().flat_map(|name| ["--test", name]);
@@ -76,8 +89,12 @@ pub fn lint() -> Result<()> {
     cargo::command("fmt").args(["--all", "--check"]).run()?;
 
     step("Running clippy");
-    // `--all-targets` leaves out the tests that only guests run.
-    for selection in [vec!["--all-targets"], guest_selection()] {
+    // `--all-targets` leaves out the tests that only guests and kubelets run.
+    for selection in [
+        vec!["--all-targets"],
+        guest_selection(),
+        KUBELET_SELECTION.to_vec(),
+    ] {
         cargo::command("clippy")
             .args(selection)
             .args(DENY_WARNINGS)
@@ -85,6 +102,21 @@ pub fn lint() -> Result<()> {
     }
     nodeport_build::bpf_cargo("clippy", &cargo::bpf_target_dir()?)?
         .args(DENY_WARNINGS)
+        .run()?;
+    deploy::lint()
+}
+
+fn test_under_kubelets(filter: Option<&str>) -> Result<()> {
+    setup::bpf_toolchain()?;
+    setup::shipping::kubelets()?;
+    step("Testing under real kubelets");
+    let built = Artifacts::build(KUBELET_SELECTION)?;
+    let for_images = root::assignment("NODEPORT_STATIC_BIN", static_link::nodeport(&built)?);
+    root::lab_command(for_images, &built.binary("nodeport")?)?
+        .arg(built.integration_test("kubelet")?)
+        // A cluster takes both cores to start, and its steps say how far it has come.
+        .args(["--test-threads=1", "--nocapture"])
+        .args(filter)
         .run()
 }
 

@@ -7,6 +7,7 @@ pub mod wait;
 
 pub mod bypass;
 pub mod flows;
+pub mod lifecycle;
 pub mod list;
 pub mod preflight;
 pub mod probe;

@@ -180,6 +180,10 @@ impl ApiServer {
             .args(["--service-cluster-ip-range", SERVICE_CIDRS])
             .arg("--service-account-issuer=https://kubernetes.default.svc")
             .arg("--endpoint-reconciler-type=none")
+            .args([
+                "--allow-privileged",
+                "--kubelet-preferred-address-types=InternalIP",
+            ])
             // Spends memory to collect less garbage while it starts.
             .env("GOGC", "400");
         let mut process = self

@@ -2,9 +2,11 @@
 
 mod apt;
 mod conda;
+mod download;
 pub mod kernel;
 mod kubernetes;
 mod rust;
+pub mod shipping;
 
 use std::{fs, path::Path};
 
@@ -17,7 +19,7 @@ use self::kernel::{Kernel, Series};
 pub use self::rust::{bpf_toolchain, linters};
 use crate::process::step;
 
-/// A program, and the Debian package that has it.
+/// A program, and the Debian package that has it, with any that it needs beside.
 type Tool = (&'static str, &'static str);
 
 const NETWORK_TOOLS: &[Tool] = &[
@@ -48,7 +50,9 @@ const BUSYBOX: &[Tool] = &[("busybox", "busybox-static")];
 pub fn everything() -> Result<()> {
     bpf_toolchain()?;
     linters()?;
+    shipping::linters()?;
     lab()?;
+    shipping::kubelets()?;
     guests(Series::value_variants())?;
     step("Everything is installed");
     Ok(())
@@ -76,7 +80,9 @@ fn missing(wanted: &[Tool]) -> impl Iterator<Item = Tool> {
 }
 
 fn install(wanted: &[Tool]) -> Result<()> {
-    let mut packages: Vec<_> = missing(wanted).map(|(_, package)| package).collect();
+    let mut packages: Vec<_> = missing(wanted)
+        .flat_map(|(_, packages)| packages.split(' '))
+        .collect();
     packages.sort_unstable();
     packages.dedup();
     if packages.is_empty() {
@@ -86,14 +92,23 @@ fn install(wanted: &[Tool]) -> Result<()> {
 }
 
 fn unpack(wanted: &[Tool]) -> Result<()> {
-    for (program, package) in missing(wanted) {
-        let files = apt::unpack(package)?;
-        let source = ["usr/bin", "bin"]
+    let missing: Vec<_> = missing(wanted).collect();
+    for tools in missing.chunk_by(|one, other| one.1 == other.1) {
+        let programs: Vec<_> = tools.iter().map(|&(program, _)| program).collect();
+        unpack_from(tools[0].1, &programs)?;
+    }
+    Ok(())
+}
+
+fn unpack_from(package: &str, programs: &[&str]) -> Result<()> {
+    let files = apt::unpack(package)?;
+    for program in programs {
+        let source = ["usr/bin", "bin", "usr/sbin", "usr/lib/cni"]
             .map(|folder| files.path().join(folder).join(program))
             .into_iter()
             .find(|path| path.is_file())
             .with_context(|| format!("the package {package} has no {program}"))?;
-        keep(&source, &tools::unpacked_programs()?.join(program))?;
+        keep(&source.canonicalize()?, &tools::unpacked_programs()?.join(program))?;
     }
     Ok(())
 }

@@ -1,0 +1,171 @@
+//! The agents' pods, and what they leave on their nodes.
+
+use std::{collections::BTreeSet, io, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use nodeport_lab::{
+    eventually,
+    kubelet::{KubeletLab, is_ready},
+    pins::BpfObject,
+    wait::within,
+};
+use serde_json::Value;
+
+use crate::workload::{self, Call};
+
+pub const NAMESPACE: &str = "kube-system";
+pub const SELECTOR: &str = "app.kubernetes.io/name=nodeport";
+/// How long pods may take to start or stop on a loaded machine.
+pub const ROLLOUT: Duration = Duration::from_secs(240);
+/// Where the lab's API server listens.
+pub const API_SERVER: &str = "192.0.2.10";
+
+pub fn shipped(file: &str) -> PathBuf {
+    nodeport_build::workspace_root().join("deploy").join(file)
+}
+
+pub fn name_of(object: &Value) -> String {
+    object["metadata"]["name"]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned()
+}
+
+/// Fails unless there are exactly this many, all ready and none on its way out.
+pub fn settled_pods(
+    lab: &KubeletLab,
+    namespace: &str,
+    selector: &str,
+    count: usize,
+) -> Result<Vec<Value>> {
+    let pods = lab.find_pods(namespace, selector)?;
+    ensure!(pods.len() == count, "there are {} pods", pods.len());
+    for pod in &pods {
+        let stays = pod["metadata"]["deletionTimestamp"].is_null();
+        ensure!(is_ready(pod) && stays, "{} is not ready", name_of(pod));
+    }
+    Ok(pods)
+}
+
+/// Waits for one ready agent on each node.
+pub fn ready(lab: &KubeletLab) -> Result<Vec<Value>> {
+    ready_without(lab, &[])
+}
+
+fn ready_without(lab: &KubeletLab, old: &[String]) -> Result<Vec<Value>> {
+    within(ROLLOUT, "each node has one ready agent", || {
+        let pods = settled_pods(lab, NAMESPACE, SELECTOR, lab.nodes.len())?;
+        ensure!(
+            !pods.iter().any(|pod| old.contains(&name_of(pod))),
+            "an old one remains"
+        );
+        Ok(pods)
+    })
+}
+
+/// Runs `nodeport ARGUMENTS` in the ready agent's pod on a node. A finding is not a failure.
+pub fn exec(lab: &KubeletLab, node: &str, arguments: &str) -> Result<String> {
+    let pods = lab.find_pods(NAMESPACE, SELECTOR)?;
+    let pod = pods
+        .iter()
+        .find(|pod| pod["spec"]["nodeName"] == node && is_ready(pod));
+    let pod = name_of(pod.with_context(|| format!("{node} has no ready agent"))?);
+    let output = lab
+        .command("kubectl")?
+        .args(["exec", "--namespace", NAMESPACE, &pod, "--", "/nodeport"])
+        .args(arguments.split_whitespace())
+        .output()?;
+    ensure!(
+        matches!(output.status.code(), Some(0 | 1)) && !output.stdout.is_empty(),
+        "`{arguments}` failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Makes a change that replaces every agent, under load, and checks that the maps stay the same ones.
+pub fn replace_all(lab: &KubeletLab, change: impl FnOnce() -> Result<String>) -> Result<()> {
+    let old: Vec<_> = ready(lab)?.iter().map(name_of).collect();
+    let maps = || -> Result<BTreeSet<_>> {
+        let objects = pinned(lab)?.into_iter();
+        Ok(objects
+            .filter(|object| object.kind == "map")
+            .map(|map| map.id)
+            .collect())
+    };
+    let before = maps()?;
+    workload::under_load(lab, || {
+        change()?;
+        for pod in ready_without(lab, &old)? {
+            let restarts = &pod["status"]["containerStatuses"][0]["restartCount"];
+            ensure!(restarts == 0, "{} restarted", name_of(&pod));
+        }
+        follow_changes(lab)
+    })?;
+    ensure!(maps()? == before, "the maps were replaced");
+    Ok(())
+}
+
+/// Pins forward by themselves, so only a new Service shows that each node has a working agent.
+pub fn follow_changes(lab: &KubeletLab) -> Result<()> {
+    let port = lab.fresh_node_port();
+    lab.kubectl(&format!(
+        "create service nodeport new-{port} --tcp=80 --node-port={port}"
+    ))?;
+    lab.nodes.iter().try_for_each(|node| {
+        within(ROLLOUT, "the new Service is programmed", || {
+            let listed = exec(lab, node.name(), "list")?;
+            ensure!(listed.contains(&format!("default/new-{port}")), "{listed}");
+            Ok(())
+        })
+    })
+}
+
+pub fn pinned(lab: &KubeletLab) -> Result<Vec<BpfObject>> {
+    // An agent pins and unpins links as pods come and go.
+    eventually("the pins are listed", || {
+        let on_nodes = lab.kubelets.iter().map(|kubelet| kubelet.pinned_objects());
+        Ok(on_nodes.collect::<Result<Vec<_>>>()?.concat())
+    })
+}
+
+/// Checks that the nodes are clean the moment that `remove` returns, and then the cluster.
+pub fn are_removed_by(
+    lab: &KubeletLab,
+    objects: &[BpfObject],
+    remove: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    remove()?;
+    for (kubelet, node) in lab.kubelets.iter().zip(&lab.nodes) {
+        ensure!(
+            !kubelet.pin_dir().exists(),
+            "{} still has pins",
+            node.name()
+        );
+        let failure = Call::to(lab, node)
+            .err()
+            .context("the port still answers")?;
+        let kind = failure.downcast_ref().map(io::Error::kind);
+        ensure!(
+            kind == Some(io::ErrorKind::ConnectionRefused),
+            "{failure:#}"
+        );
+    }
+    for object in objects {
+        eventually("the kernel has freed it", || {
+            object.ensure_gone(&lab.fabric)
+        })?;
+    }
+    within(ROLLOUT, "no object of nodeport's is left", || {
+        let left = lab.kubectl(
+            "get daemonsets,jobs,pods,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings
+             --namespace=kube-system --output=name",
+        )?;
+        let left: Vec<_> = left
+            .lines()
+            .filter(|name| name.contains("nodeport"))
+            .collect();
+        ensure!(left.is_empty(), "{left:?}");
+        Ok(())
+    })
+}

@@ -1,0 +1,72 @@
+//! The chart, with the real Helm.
+
+use std::{fs::File, thread};
+
+use anyhow::{Context, Result, ensure};
+use nodeport_lab::{CommandExt, eventually, kubelet::KubeletLab};
+
+use crate::{
+    agents::{self, API_SERVER, NAMESPACE, shipped},
+    manifest::explain_says,
+    workload::{self, Call},
+};
+
+fn upgrade(lab: &KubeletLab, values: &[&str]) -> Result<String> {
+    lab.command("helm")?
+        .args(["upgrade", "--install", "--namespace", NAMESPACE, "nodeport"])
+        .arg(shipped("chart"))
+        .arg(format!("--set=apiServer.host={API_SERVER},maxSurge=100%"))
+        .args(values.iter().map(|value| format!("--set={value}")))
+        .read()
+}
+
+fn uninstall(lab: &KubeletLab) -> Result<String> {
+    let mut helm = lab.command("helm")?;
+    helm.args(["uninstall", "--namespace", NAMESPACE, "nodeport"])
+        .read()
+}
+
+pub fn installs(lab: &KubeletLab) -> Result<()> {
+    upgrade(lab, &[])?;
+    agents::ready(lab)?;
+    workload::every_pod_answers(lab)
+}
+
+pub fn an_upgrade_keeps_the_pins_and_can_name_host_processes(lab: &KubeletLab) -> Result<()> {
+    let values = ["nameHostProcesses=true", "flags.log-format=json"];
+    agents::replace_all(lab, || upgrade(lab, &values))?;
+    let log = lab.kubectl("logs daemonset/nodeport --namespace=kube-system --tail=1")?;
+    ensure!(
+        log.starts_with('{'),
+        "the flag did not reach the agent: {log}"
+    );
+    explain_says(lab, &["busybox (pid "])
+}
+
+pub fn uninstall_fails_and_names_a_node_that_it_cannot_clean(lab: &KubeletLab) -> Result<()> {
+    lab.kubectl("create configmap nodeport --namespace=kube-system --from-literal=NODEPORT_REMOVAL_TIMEOUT=10s")?;
+    // As an agent that somebody started by hand would, this takes over from the pod's.
+    let lock = File::open(lab.kubelets[1].file("/run/nodeport/lock"))?;
+    let stray_agent = thread::spawn(move || lock.lock().map(|()| lock));
+
+    let complaint = uninstall(lab).err().context("Helm reported success")?;
+    ensure!(
+        complaint.to_string().contains("node-b is not clean"),
+        "{complaint}"
+    );
+    eventually("the agent has stopped", || {
+        stray_agent
+            .is_finished()
+            .then_some(())
+            .context("it has the lock")
+    })?;
+    Call::to(lab, &lab.nodes[1]).context("the node should go on forwarding")?;
+    lab.kubectl("delete configmap nodeport --namespace=kube-system")
+        .map(drop)
+}
+
+pub fn uninstall_leaves_every_node_clean(lab: &KubeletLab) -> Result<()> {
+    agents::are_removed_by(lab, &lab.kubelets[1].pinned_objects()?, || {
+        uninstall(lab).map(drop)
+    })
+}
