@@ -36,7 +36,7 @@ enum Command {
     /// Show the decision for each packet, as it happens
     Trace(commands::trace::Args),
     /// Show this node's hooks, agent, tables and drops, and what is wrong
-    Status(commands::status::Args),
+    Status(OnNodes<commands::status::Args>),
     /// Test whether this node can run the agent, and what would change
     Preflight(commands::preflight::Args),
     /// Ask one agent whether it is live or ready
@@ -87,23 +87,13 @@ fn execute(Cli { command, common }: Cli) -> Result<Outcome> {
 async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
     match command {
         Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
-        Command::List(args) => {
-            args.run(common, async |common, args| {
-                commands::list::run(common, args)
-            })
-            .await
-        }
+        Command::List(args) => args.run(common, commands::list::run).await,
         Command::Flows(args) => commands::flows::run(common, args),
         Command::Trace(args) => commands::trace::run(common, args),
-        Command::Status(args) => commands::status::run(common, args).await,
+        Command::Status(args) => args.run(common, commands::status::run).await,
         Command::Preflight(args) => commands::preflight::run(common, args).await,
         Command::Probe(args) => commands::probe::run(args),
-        Command::Bypass(args) => {
-            args.run(common, async |common, args| {
-                commands::bypass::run(common, args)
-            })
-            .await
-        }
+        Command::Bypass(args) => args.run(common, commands::bypass::run).await,
         Command::Uninstall(args) => commands::uninstall::run(common, args).await,
         Command::Check(args) => commands::check::run(common, args).await,
         Command::Explain(args) => commands::explain::run(common, args).await,

@@ -27,7 +27,7 @@ impl Relayed for Args {
     }
 }
 
-pub fn run(common: &Common, args: Args) -> Result<Outcome> {
+pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     common
         .maps()?
         .bypass

@@ -1,11 +1,9 @@
 //! The subcommands, one to a file, and what they all accept.
 
 pub mod audit;
+pub mod bypass;
 pub mod check;
 pub mod explain;
-pub mod wait;
-
-pub mod bypass;
 pub mod flows;
 pub mod lifecycle;
 pub mod list;
@@ -14,6 +12,7 @@ pub mod probe;
 pub mod status;
 pub mod trace;
 pub mod uninstall;
+pub mod wait;
 
 use std::path::PathBuf;
 

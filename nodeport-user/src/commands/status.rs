@@ -3,7 +3,11 @@
 use anyhow::Result;
 
 use super::{Common, Outcome};
-use crate::{output::FormatFlag, status::Status};
+use crate::{
+    output::{Format, FormatFlag},
+    plugin::Relayed,
+    status::Status,
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -11,12 +15,18 @@ pub struct Args {
     pub output: FormatFlag,
 }
 
+impl Relayed for Args {
+    fn words(&self) -> Vec<&'static str> {
+        vec!["status"]
+    }
+
+    fn format(&self) -> Option<Format> {
+        Some(self.output.format)
+    }
+}
+
 pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let status = Status::gather(common).await?;
     args.output.print(&status, Status::to_string)?;
-    Ok(if status.findings.is_empty() {
-        Outcome::Fine
-    } else {
-        Outcome::Finding
-    })
+    Ok(Outcome::finding_if(!status.findings.is_empty()))
 }

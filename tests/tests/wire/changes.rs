@@ -141,11 +141,17 @@ fn live_flows_follow_a_new_mac(setup: Setup) -> Result<()> {
 
     // Unannounced, a change is found only by the kernel's probes, which redirects must not starve.
     for family in ["ipv4", "ipv6"] {
-        for (timer, value) in [("base_reachable_time_ms", "200"), ("delay_first_probe_time", "0"), ("retrans_time_ms", "100")] {
-            node.namespace.sysctl(&format!("{family}/neigh/{UPLINK}/{timer}"), value)?;
+        for (timer, value) in [
+            ("base_reachable_time_ms", "200"),
+            ("delay_first_probe_time", "0"),
+            ("retrans_time_ms", "100"),
+        ] {
+            node.namespace
+                .sysctl(&format!("{family}/neigh/{UPLINK}/{timer}"), value)?;
         }
     }
-    node.namespace.ip(&format!("neighbour flush dev {UPLINK}"))?;
+    node.namespace
+        .ip(&format!("neighbour flush dev {UPLINK}"))?;
     let mut flows = open_all(&rig)?;
     change_mac(neighbours[0], 20, false)?;
     all_go_on(&mut flows).context("after a silent change")

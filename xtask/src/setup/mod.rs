@@ -108,7 +108,10 @@ fn unpack_from(package: &str, programs: &[&str]) -> Result<()> {
             .into_iter()
             .find(|path| path.is_file())
             .with_context(|| format!("the package {package} has no {program}"))?;
-        keep(&source.canonicalize()?, &tools::unpacked_programs()?.join(program))?;
+        keep(
+            &source.canonicalize()?,
+            &tools::unpacked_programs()?.join(program),
+        )?;
     }
     Ok(())
 }
