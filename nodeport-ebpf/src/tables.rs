@@ -68,6 +68,7 @@ pub fn load_twin(mut work: Work) {
 pub fn stored_flow<'run>(work: Work) -> Option<&'run mut Flow> {
     match work.table {
         Table::Pending => PENDING.find(&work.packet.tuple),
+        Table::Previous => previous(&work.packet.tuple),
         _ => established(&work.packet.tuple),
     }
 }
@@ -106,9 +107,12 @@ pub fn promote(work: Work) -> bool {
     }
     PENDING.delete(key);
     PENDING.delete(twin_key);
-    if let Some(table) = FLOW_TABLES.get(PREVIOUS_TABLE) {
-        table.delete(key);
-        table.delete(twin_key);
+    // As a resize begins, the previous table is still the current one too.
+    if let Some(previous) = FLOW_TABLES.get(PREVIOUS_TABLE)
+        && !core::ptr::eq(previous, table)
+    {
+        previous.delete(key);
+        previous.delete(twin_key);
     }
     true
 }
