@@ -34,18 +34,17 @@ pub struct Sweep {
 impl Sweeper {
     /// Runs until `report` says that nobody is listening.
     pub fn run(self, report: impl Fn(Sweep) -> bool) {
-        let mut has_its_size = false;
+        let (mut has_its_size, mut last_obstacle) = (false, None);
         loop {
             if !has_its_size {
-                match flow_table::resize(&self.pins, &self.maps, self.flow_entries) {
-                    Ok(true) => has_its_size = true,
-                    Ok(false) => tracing::warn!(
-                        "--max-flows is below the live flows; the table shrinks once enough have ended"
-                    ),
-                    Err(error) => {
-                        tracing::warn!("cannot resize the flow table, and will retry: {error:#}")
+                let obstacle = self.resize();
+                if obstacle != last_obstacle {
+                    match &obstacle {
+                        Some(obstacle) => tracing::warn!("{obstacle}"),
+                        None => tracing::info!("the flow table has the size of --max-flows"),
                     }
                 }
+                (has_its_size, last_obstacle) = (obstacle.is_none(), obstacle);
             }
             match self.sweep().map(&report) {
                 Ok(true) => {}
@@ -53,6 +52,20 @@ impl Sweeper {
                 Err(error) => tracing::warn!("cannot expire flows, and will retry: {error:#}"),
             }
             std::thread::sleep(self.period());
+        }
+    }
+
+    /// Returns what is in the way, if anything.
+    fn resize(&self) -> Option<String> {
+        match flow_table::resize(&self.pins, &self.maps, self.flow_entries) {
+            Ok(true) => None,
+            Ok(false) => Some(
+                "--max-flows is too low for the live flows; the table shrinks once enough have ended"
+                    .to_owned(),
+            ),
+            Err(error) => Some(format!(
+                "cannot resize the flow table, and will retry: {error:#}"
+            )),
         }
     }
 

@@ -4,7 +4,7 @@
 use std::{fs, os::fd::AsRawFd};
 
 use anyhow::{Context, Result};
-use nodeport_common::{CURRENT_TABLE, PREVIOUS_TABLE};
+use nodeport_common::{CURRENT_TABLE, PREVIOUS_TABLE, Tuple};
 
 use super::{
     maps::{FlowTable, Maps},
@@ -41,31 +41,51 @@ pub fn open_all(pins: &Pins) -> Result<Vec<FlowTable>> {
     Ok([current].into_iter().chain(next).collect())
 }
 
-/// Moves towards a table of `entries`, and tells whether it is there. No flow is lost: a table that
-/// is too small for the live ones has to wait until enough of them have ended.
+/// Moves to a table of `entries`, and tells whether it is there. No flow is lost: a table that is
+/// too small for the live ones has to wait until enough of them have ended.
 pub fn resize(pins: &Pins, maps: &Maps, entries: u32) -> Result<bool> {
-    let old = FlowTable::open(&pins.path(FLOWS))?;
-    if !pins.path(NEXT_FLOWS).exists() {
-        if old.capacity() == entries {
-            return Ok(true);
+    loop {
+        let old = FlowTable::open(&pins.path(FLOWS))?;
+        if !pins.path(NEXT_FLOWS).exists() {
+            if old.capacity() == entries {
+                return Ok(true);
+            }
+            // There is no way back once the move has begun, and new flows take room meanwhile.
+            let room = entries - entries / 10;
+            if entries < old.capacity() && old.count()? > room as usize {
+                return Ok(false);
+            }
+            Programs::open(pins, NEXT_FLOWS, entries, false)?;
         }
-        if old.count()? > entries as usize {
-            return Ok(false);
-        }
-        Programs::open(pins, NEXT_FLOWS, entries, false)?;
+        replace(maps, &old, &FlowTable::open(&pins.path(NEXT_FLOWS))?)?;
+        fs::rename(pins.path(NEXT_FLOWS), pins.path(FLOWS))
+            .context("cannot pin the resized flow table")?;
     }
-    let new = FlowTable::open(&pins.path(NEXT_FLOWS))?;
-    // Each of these updates returns only when no program is still running with the old value.
-    install(maps, PREVIOUS_TABLE, &old)?;
-    install(maps, CURRENT_TABLE, &new)?;
+}
 
-    for (key, flow) in old.entries()? {
-        if new.insert_if_absent(&key, &flow).is_err() {
-            return Ok(false);
+fn replace(maps: &Maps, old: &FlowTable, new: &FlowTable) -> Result<()> {
+    // Each of these updates returns only when no program is still running with the old value.
+    install(maps, PREVIOUS_TABLE, old)?;
+    install(maps, CURRENT_TABLE, new)?;
+    let mut moved = Ok(());
+    old.for_each(|key, _| {
+        if moved.is_ok() {
+            moved = move_entry(maps, old, new, &key);
         }
+    })?;
+    moved.and_then(|()| maps.flow_tables.remove(&PREVIOUS_TABLE))
+}
+
+/// The programs move and close flows all the while, so the entry is read again first.
+fn move_entry(maps: &Maps, old: &FlowTable, new: &FlowTable, key: &Tuple) -> Result<()> {
+    let Some(flow) = old.get(key)? else {
+        return Ok(());
+    };
+    new.insert_if_absent(key, &flow)?;
+    // The copy of a flow that closed just then would count as established for a day.
+    let has_closed = old.get(key)?.is_none() && maps.pending.get(key)?.is_some();
+    if has_closed && new.get(key)? == Some(flow) {
+        new.remove(key)?;
     }
-    maps.flow_tables.remove(&PREVIOUS_TABLE)?;
-    fs::rename(pins.path(NEXT_FLOWS), pins.path(FLOWS))
-        .context("cannot pin the resized flow table")?;
-    Ok(new.capacity() == entries)
+    old.remove(key)
 }
