@@ -1,6 +1,6 @@
 //! A small HTTP server that no client can stall, and that two agents can run on one port.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -17,15 +17,20 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Past this the oldest is closed, so idle connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 64;
+/// Among those that share a port.
+const FIRST_LISTENER: u32 = 0;
 /// After a failure to accept: out of descriptors, most likely, which passes.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Stops accepting when dropped; requests in progress finish.
-pub struct Server(JoinHandle<()>);
+pub struct Server {
+    listener: Arc<TcpListener>,
+    accepting: JoinHandle<()>,
+}
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.0.abort();
+        self.accepting.abort();
     }
 }
 
@@ -38,8 +43,9 @@ impl Server {
     where
         F: Future<Output = Response> + Send + 'static,
     {
-        let respond = Arc::new(respond);
-        Self(tokio::spawn(async move {
+        let (respond, shared) = (Arc::new(respond), Arc::new(listener));
+        let listener = shared.clone();
+        let accepting = tokio::spawn(async move {
             let mut connections: Vec<JoinHandle<()>> = Vec::new();
             loop {
                 let Ok((stream, _)) = listener.accept().await else {
@@ -66,14 +72,24 @@ impl Server {
                 // A burst of clients gets its turn before any of them counts as the oldest.
                 tokio::task::yield_now().await;
             }
-        }))
+        });
+        Self {
+            listener: shared,
+            accepting,
+        }
+    }
+
+    /// Sends new connections back to the agent that listened first.
+    pub fn give_way(&self) -> io::Result<()> {
+        prefer_listener(&*self.listener, FIRST_LISTENER)
     }
 }
 
-/// Listens beside another agent, if there is one.
+/// Listens beside another agent, if there is one. The newer gets every connection, so that none is
+/// waiting in the older one's queue when it leaves.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = bind(address, true)?;
-    prefer_second_listener(&socket)?;
+    prefer_listener(&socket, FIRST_LISTENER + 1)?;
     TcpListener::from_std(socket.into())
 }
 
@@ -101,18 +117,17 @@ fn bind(address: SocketAddr, is_shared: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// While two agents listen, the newer gets every connection, so that none is waiting in the older
-/// one's queue when it leaves. With one listener the index is out of range, and so ignored.
-fn prefer_second_listener(socket: &Socket) -> io::Result<()> {
-    let mut return_one = libc::sock_filter {
+/// An index that no listener has is ignored.
+fn prefer_listener(socket: &impl AsFd, index: u32) -> io::Result<()> {
+    let mut return_index = libc::sock_filter {
         code: (libc::BPF_RET | libc::BPF_K) as u16,
         jt: 0,
         jf: 0,
-        k: 1,
+        k: index,
     };
     let program = libc::sock_fprog {
         len: 1,
-        filter: &raw mut return_one,
+        filter: &raw mut return_index,
     };
     Ok(setsockopt(socket, AttachReusePortCbpf, &program)?)
 }

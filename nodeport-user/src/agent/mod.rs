@@ -119,7 +119,7 @@ pub async fn run(common: &Common, options: Options) -> Result<()> {
         agent.post()?;
         tokio::select! {
             update = source.updates.next() => agent.update(update.context("the source of objects has ended")??),
-            Ok(()) = &mut verified => agent.readiness.is_verified = true,
+            Ok(()) = &mut verified => agent.stand_by(),
             taken = &mut takeover => {
                 let (lock, loaded) = taken?;
                 // The lock must outlast every thread that writes, and so ends only with the process.
@@ -139,6 +139,9 @@ pub async fn run(common: &Common, options: Options) -> Result<()> {
         }
     }
     tracing::info!("stopping; forwarding goes on until `nodeport uninstall`");
+    if agent.heartbeat.is_none() {
+        agent.reconciler.health_checks.hand_back().await;
+    }
     Ok(())
 }
 
@@ -169,6 +172,11 @@ impl Agent {
             node_file,
             host_report: None,
         }
+    }
+
+    fn stand_by(&mut self) {
+        self.readiness.is_verified = true;
+        self.reconciler.health_checks.open();
     }
 
     fn take_over(&mut self, common: &Common, options: &Options, maps: Arc<Maps>) -> Result<()> {

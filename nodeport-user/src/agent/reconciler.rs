@@ -47,6 +47,7 @@ impl Reconciler {
         );
         self.writer = Some(writer);
         self.flush();
+        self.health_checks.open();
     }
 
     /// Tells whether any port was written.
