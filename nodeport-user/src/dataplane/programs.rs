@@ -144,7 +144,18 @@ fn describe_rejection(name: &str, error: ProgramError) -> anyhow::Error {
     for line in &lines[lines.len().saturating_sub(200)..] {
         tracing::error!(program = name, "verifier: {line}");
     }
+    // A pod's status keeps only the end of the log, so the cause is repeated there.
+    let statistics = [
+        "processed ",
+        "stack depth ",
+        "subprog ",
+        "verification time ",
+    ];
+    let is_cause =
+        |line: &&&str| !line.is_empty() && !statistics.iter().any(|start| line.starts_with(start));
+    let cause = lines.iter().rfind(is_cause);
+    let cause = cause.map_or(io_error.to_string(), |line| format!("{io_error}: {line}"));
     anyhow!(
-        "the kernel rejected {name} ({io_error}); please report the verifier's lines above with `uname -r`"
+        "the kernel rejected {name} ({cause}); please report the verifier's lines above with `uname -r`"
     )
 }
