@@ -102,7 +102,8 @@ spec:
           image: "localhost/nodeport:0.1.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          args: [run]
+          args:
+            - run
           envFrom:
             - configMapRef:
                 name: nodeport

@@ -49,14 +49,15 @@ spec:
         # It declares no port: on the host's network that would keep the surge pod off the node.
         - name: agent
           {{- include "nodeport.image" . | nindent 10 }}
-          args: [run]
+          args:
+            - run
+            {{- /* Not as variables, of which a miswritten one would be ignored. */}}
+            {{- range $flag, $value := .Values.flags }}
+            - {{ printf "--%s=%s" $flag (include "nodeport.text" $value) | quote }}
+            {{- end }}
           {{- include "nodeport.environment" . | nindent 10 }}
             - name: NODEPORT_PROBE_SOCKET
               value: /run/probe/socket
-            {{- range $flag, $value := .Values.flags }}
-            - name: NODEPORT_{{ $flag | upper | replace "-" "_" }}
-              value: {{ include "nodeport.text" $value | quote }}
-            {{- end }}
           # Two agents share the node's ports during an update, so each is asked on its own socket.
           readinessProbe:
             exec:
