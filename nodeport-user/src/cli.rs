@@ -32,7 +32,7 @@ enum Command {
     /// Show what the kernel is forwarding now
     List(OnNodes<commands::list::Args>),
     /// Show the tracked flows
-    Flows(commands::flows::Args),
+    Flows(OnNodes<commands::flows::Args>),
     /// Show the decision for each packet, as it happens
     Trace(commands::trace::Args),
     /// Show this node's hooks, agent, tables and drops, and what is wrong
@@ -88,7 +88,7 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
     match command {
         Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
         Command::List(args) => args.run(common, commands::list::run).await,
-        Command::Flows(args) => commands::flows::run(common, args),
+        Command::Flows(args) => args.run(common, commands::flows::run).await,
         Command::Trace(args) => commands::trace::run(common, args),
         Command::Status(args) => args.run(common, commands::status::run).await,
         Command::Preflight(args) => commands::preflight::run(common, args).await,

@@ -19,11 +19,12 @@ enum State {
 }
 
 impl Relayed for Args {
-    fn words(&self) -> Vec<&'static str> {
-        match self.state {
-            State::On => vec!["bypass", "on"],
-            State::Off => vec!["bypass", "off"],
-        }
+    fn words(&self) -> Vec<String> {
+        let state = match self.state {
+            State::On => "on",
+            State::Off => "off",
+        };
+        vec!["bypass".to_owned(), state.to_owned()]
     }
 }
 

@@ -10,7 +10,8 @@ use crate::{
         flows::{self, TrackedFlow},
         pins::Pins,
     },
-    output::{FormatFlag, Table, age},
+    output::{Format, FormatFlag, Table, age},
+    plugin::Relayed,
     ports::parse_port,
 };
 
@@ -24,7 +25,18 @@ pub struct Args {
     output: FormatFlag,
 }
 
-pub fn run(common: &Common, args: Args) -> Result<Outcome> {
+impl Relayed for Args {
+    fn words(&self) -> Vec<String> {
+        let port = self.port.map(|port| format!("--port={port}"));
+        ["flows".to_owned()].into_iter().chain(port).collect()
+    }
+
+    fn format(&self) -> Option<Format> {
+        Some(self.output.format)
+    }
+}
+
+pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let flows = flows::tracked(&Pins::new(&common.pin_dir), &common.maps()?, args.port)?;
     args.output.print(&flows, |flows| table(flows))?;
     Ok(Outcome::Fine)

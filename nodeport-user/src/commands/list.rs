@@ -18,8 +18,8 @@ pub struct Args {
 }
 
 impl Relayed for Args {
-    fn words(&self) -> Vec<&'static str> {
-        vec!["list"]
+    fn words(&self) -> Vec<String> {
+        vec!["list".to_owned()]
     }
 
     fn format(&self) -> Option<Format> {

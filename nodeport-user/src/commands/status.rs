@@ -16,8 +16,8 @@ pub struct Args {
 }
 
 impl Relayed for Args {
-    fn words(&self) -> Vec<&'static str> {
-        vec!["status"]
+    fn words(&self) -> Vec<String> {
+        vec!["status".to_owned()]
     }
 
     fn format(&self) -> Option<Format> {

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::api::ListParams;
 use serde::Deserialize;
 
+use super::NodeFlags;
 use crate::allocation::Cluster;
 
 pub(super) const POD_LABEL: &str = "app.kubernetes.io/name=nodeport";
@@ -30,14 +31,14 @@ struct Named {
     name: String,
 }
 
-pub(super) async fn find(
-    cluster: &Cluster,
-    node: Option<&str>,
-    namespace: Option<&str>,
-) -> Result<Vec<Agent>> {
+pub(super) async fn find(cluster: &Cluster, flags: &NodeFlags) -> Result<Vec<Agent>> {
     let (names, pods) = futures::try_join!(
-        node_names(cluster, node),
-        running_pods(cluster, node, namespace)
+        node_names(cluster, flags),
+        running_pods(
+            cluster,
+            flags.node.as_deref(),
+            flags.agent_namespace.as_deref()
+        )
     )?;
     let mut by_node = HashMap::<_, Vec<_>>::new();
     for pod in pods {
@@ -55,15 +56,20 @@ pub(super) async fn find(
     Ok(names.into_iter().map(agent).collect())
 }
 
-async fn node_names(cluster: &Cluster, only: Option<&str>) -> Result<Vec<String>> {
-    if let Some(name) = only {
-        return Ok(vec![name.to_owned()]);
+async fn node_names(cluster: &Cluster, flags: &NodeFlags) -> Result<Vec<String>> {
+    if let Some(name) = &flags.node {
+        return Ok(vec![name.clone()]);
     }
-    let nodes = cluster
-        .list::<Node>("nodes", None, ListParams::default())
-        .await;
+    let params = ListParams {
+        label_selector: flags.node_selector.clone(),
+        ..ListParams::default()
+    };
+    let nodes = cluster.list::<Node>("nodes", None, params).await;
     let nodes = nodes.context("cannot list the Nodes for --all-nodes")?;
-    ensure!(!nodes.is_empty(), "the cluster has no Nodes");
+    match &flags.node_selector {
+        Some(labels) => ensure!(!nodes.is_empty(), "no Node has the labels {labels}"),
+        None => ensure!(!nodes.is_empty(), "the cluster has no Nodes"),
+    }
     let mut names: Vec<_> = nodes.into_iter().map(|node| node.metadata.name).collect();
     names.sort();
     Ok(names)

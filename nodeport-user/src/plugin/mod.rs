@@ -52,6 +52,15 @@ pub struct NodeFlags {
     #[arg(long, env = "NODEPORT_ALL_NODES", value_parser = clap::builder::BoolishValueParser::new())]
     all_nodes: bool,
 
+    /// With --all-nodes, ask only the Nodes with these labels
+    #[arg(
+        long,
+        value_name = "LABELS",
+        env = "NODEPORT_NODE_SELECTOR",
+        requires = "all_nodes"
+    )]
+    node_selector: Option<String>,
+
     /// Where the agents' pods are [default: any namespace, or that of -n without the right to look]
     #[arg(long, value_name = "NAME", env = "NODEPORT_AGENT_NAMESPACE", value_parser = parse_label)]
     agent_namespace: Option<String>,
@@ -64,12 +73,7 @@ impl NodeFlags {
 
     /// One for each chosen node, in order of name, whether or not it has a pod to ask.
     pub async fn agents(&self, cluster: &Cluster) -> Result<Vec<Agent>> {
-        agents::find(
-            cluster,
-            self.node.as_deref(),
-            self.agent_namespace.as_deref(),
-        )
-        .await
+        agents::find(cluster, self).await
     }
 }
 

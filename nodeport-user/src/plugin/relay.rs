@@ -23,7 +23,7 @@ pub struct OnNodes<A: clap::Args> {
 /// The arguments of a command that can be repeated on a node.
 pub trait Relayed: clap::Args {
     /// The command line, without `-o`.
-    fn words(&self) -> Vec<&'static str>;
+    fn words(&self) -> Vec<String>;
 
     /// `None` for a command without `-o`.
     fn format(&self) -> Option<Format> {
@@ -47,13 +47,8 @@ impl<A: Relayed> OnNodes<A> {
             Format::Table => "--output=table",
             Format::Json => "--output=json",
         });
-        let words: Vec<_> = self
-            .args
-            .words()
-            .into_iter()
-            .chain(flag)
-            .map(str::to_owned)
-            .collect();
+        let mut words = self.args.words();
+        words.extend(flag.map(str::to_owned));
         let agents = self.nodes.agents(&common.cluster().await?).await?;
         let results = ask_each(&agents, async |agent| {
             agent.run(|| (words.clone(), Duration::ZERO)).await
