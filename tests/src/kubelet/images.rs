@@ -25,6 +25,8 @@ CMD ["/busybox", "sleep", "1d"]
 "#;
 
 pub(super) fn build_all(namespace: &Namespace) -> Result<()> {
+    // buildah keeps a cache there, whatever its flags say.
+    namespace.run("mount -t tmpfs lib /var/lib")?;
     let nodeport = fs::read(tools::static_nodeport()?)?;
     let shipped = fs::read_to_string(image::shipped_containerfile())?;
     let busybox = fs::read(tools::require("busybox")?)?;

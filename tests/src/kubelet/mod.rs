@@ -5,7 +5,7 @@ mod cgroups;
 mod images;
 mod node;
 
-use std::{ops::Deref, process::Command};
+use std::{ops::Deref, os::unix::fs::symlink, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -14,7 +14,7 @@ pub use self::{
     images::{BUSYBOX_IMAGE, UNLOADABLE_IMAGE},
     node::Kubelet,
 };
-use crate::{CommandExt, ControlPlane, Feed, Host, Lab, LabOptions, Process, Sandbox};
+use crate::{CommandExt, ControlPlane, Feed, Host, Lab, LabOptions, Process, Sandbox, tools};
 
 const CONTROLLERS: &str = "daemonset,deployment,endpointslice,garbagecollector,job,namespace,\
     nodelifecycle,podgc,replicaset,root-ca-cert-publisher,serviceaccount";
@@ -39,6 +39,7 @@ impl KubeletLab {
         let workstation = lab.add_lan_host("workstation", WORKSTATION)?;
         let control_plane = lab.control_plane()?;
         let controllers = start_controllers(&workstation, control_plane)?;
+        install_plugin(&lab.sandbox)?;
         images::build_all(&workstation.namespace)?;
         let start = |node| Kubelet::start(node, &control_plane.server.kubeconfig);
         let mut kubelets: Vec<_> = lab.nodes.iter().map(start).collect::<Result<_>>()?;
@@ -60,11 +61,13 @@ impl KubeletLab {
     }
 
     /// A tool such as kubectl or helm, run as the administrator, with its files in the sandbox.
+    /// kubectl has the plugin.
     pub fn command(&self, program: &str) -> Result<Command> {
         let mut command = self.workstation.namespace.command(program)?;
         command
             .env("KUBECONFIG", &self.control_plane()?.server.kubeconfig)
-            .env("HOME", Sandbox::DIR);
+            .env("HOME", Sandbox::DIR)
+            .env("PATH", Sandbox::DIR);
         Ok(command)
     }
 
@@ -101,6 +104,11 @@ pub fn is_ready(object: &Value) -> bool {
         .into_iter()
         .flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}
+
+fn install_plugin(sandbox: &Sandbox) -> Result<()> {
+    let plugin = sandbox.outside(Sandbox::DIR).join("kubectl-nodeport");
+    Ok(symlink(tools::static_nodeport()?, plugin)?)
 }
 
 fn start_controllers(host: &Host, control_plane: &ControlPlane) -> Result<[Process; 2]> {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Api;
 use crate::{Addresses, Namespace, Process, Sandbox, Subnet};
@@ -141,6 +141,19 @@ impl ApiServer {
         };
         server.restart()?;
         Ok(server)
+    }
+
+    /// A kubeconfig for a user with only the rights that a test grants, working in `namespace`.
+    pub fn kubeconfig_as(&self, user: &str, namespace: &str) -> Result<PathBuf> {
+        let sandbox = self.namespace.sandbox();
+        let mut config: Value =
+            serde_json::from_slice(&fs::read(sandbox.outside(&self.kubeconfig))?)?;
+        config["users"][0]["user"]["as"] = user.into();
+        config["contexts"][0]["context"]["namespace"] = namespace.into();
+        sandbox.write(
+            &format!("kubeconfig-{user}-{namespace}"),
+            config.to_string(),
+        )
     }
 
     /// Kills the server, and leaves etcd running.

@@ -3,12 +3,12 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
-use nodeport_lab::{Agent, Cluster, Mode, Service, Source};
+use nodeport_lab::{Agent, Cluster, Mode, Run, Service, Source};
 use serde_json::{Value, json};
 
 use crate::{
     explain_host::listen,
-    fixture::{Fixture, Run, service},
+    fixture::{Fixture, service},
 };
 
 /// Each finding about `ports`, as `30080 leaked`.

@@ -3,11 +3,11 @@
 use std::process::Command;
 
 use anyhow::Result;
-use nodeport_lab::{Cluster, eventually};
+use nodeport_lab::{Cluster, Run, eventually};
 use serde_json::{Value, json};
 
 use crate::{
-    fixture::{Fixture, Run, documents, service, with_health_check},
+    fixture::{Fixture, documents, service, with_health_check},
     policy::{add_quota, add_webhook, grant},
 };
 

@@ -3,10 +3,10 @@
 use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
-use nodeport_lab::tools;
+use nodeport_lab::{Run, tools};
 use tempfile::TempDir;
 
-use crate::fixture::{Run, documents, service};
+use crate::fixture::{documents, service};
 
 fn command(dir: &Path, arguments: &str) -> Result<Command> {
     let mut command = Command::new(tools::nodeport()?);

@@ -1,11 +1,11 @@
 //! `explain`: what the cluster says about a port, and what a node remembers of it.
 
 use anyhow::Result;
-use nodeport_lab::{Cluster, Dial, Protocol, Service, eventually};
+use nodeport_lab::{Cluster, Dial, Protocol, Run, Service, eventually};
 use serde_json::json;
 
 use crate::{
-    fixture::{Fixture, Run, service, with_health_check},
+    fixture::{Fixture, service, with_health_check},
     policy::{add_quota, add_webhook, grant},
 };
 

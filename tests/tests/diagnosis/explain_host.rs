@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::Result;
-use nodeport_lab::{Cluster, Service, eventually};
+use nodeport_lab::{Cluster, Run, Service, eventually};
 use serde_json::json;
 
-use crate::fixture::{Fixture, Run, service};
+use crate::fixture::{Fixture, service};
 
 pub fn listen(address: &str) -> Result<TcpListener> {
     let namespace = &Fixture::shared().node().namespace;

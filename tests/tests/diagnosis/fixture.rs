@@ -1,16 +1,12 @@
 //! One cluster for every test here. Tests keep apart by their ports and namespaces. Their ports
 //! are in the static band, where no automatic allocation gets in the way.
 
-use std::{
-    io::Write,
-    process::{Command, Stdio},
-    sync::LazyLock,
-};
+use std::{process::Command, sync::LazyLock};
 
 use anyhow::{Context, Result};
 use nodeport_lab::{
     Agent, Api, Cluster, CommandExt, ControlPlane, Mode, Namespace, Network, NetworkOptions, Node,
-    PodNetwork, Sandbox, Source, eventually, tools,
+    PodNetwork, Run, Sandbox, Source, eventually, tools,
 };
 use serde_json::{Value, json};
 
@@ -21,14 +17,6 @@ pub struct Fixture {
     pub network: Network,
     /// Runs on the first node. The second is for the test of drift.
     pub agent: Agent,
-}
-
-/// How a run of `nodeport` ended.
-#[derive(Debug)]
-pub struct Run {
-    pub status: i32,
-    pub stdout: String,
-    pub stderr: String,
 }
 
 impl Fixture {
@@ -128,15 +116,7 @@ impl Fixture {
 
     /// `nodeport` as a user with only the rights that a test grants, working in `namespace`.
     pub fn nodeport_as(&self, user: &str, namespace: &str) -> Result<Command> {
-        let sandbox = self.host.sandbox();
-        let admin = std::fs::read(sandbox.outside(&self.control_plane.server.kubeconfig))?;
-        let mut config: Value = serde_json::from_slice(&admin)?;
-        config["users"][0]["user"]["as"] = user.into();
-        config["contexts"][0]["context"]["namespace"] = namespace.into();
-        let path = sandbox.write(
-            &format!("kubeconfig-{user}-{namespace}"),
-            config.to_string(),
-        )?;
+        let path = self.control_plane.server.kubeconfig_as(user, namespace)?;
         let mut command = self.nodeport()?;
         command.env("KUBECONFIG", path);
         Ok(command)
@@ -167,69 +147,6 @@ impl Fixture {
             .args(["del", &key])
             .read()
             .map(drop)
-    }
-}
-
-impl Run {
-    pub fn of(command: &mut Command, input: impl AsRef<[u8]>) -> Result<Self> {
-        let piped = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = piped.spawn()?;
-        // A command that does not read its input says why in its status.
-        _ = child
-            .stdin
-            .take()
-            .context("no pipe")?
-            .write_all(input.as_ref());
-        let output = child.wait_with_output()?;
-        Ok(Self {
-            status: output.status.code().context("killed by a signal")?,
-            stdout: String::from_utf8(output.stdout)?,
-            stderr: String::from_utf8(output.stderr)?,
-        })
-    }
-
-    pub fn line(mut command: Command, line: &str) -> Result<Self> {
-        Self::of(command.args(line.split_whitespace()), "")
-    }
-
-    /// Fails unless it ended with `status`, and printed each of `texts` on either stream.
-    pub fn expect(&self, status: i32, texts: &[&str]) -> Result<()> {
-        let Self { stdout, stderr, .. } = self;
-        let missing: Vec<_> = texts
-            .iter()
-            .filter(|text| !stdout.contains(**text) && !stderr.contains(**text))
-            .collect();
-        anyhow::ensure!(
-            self.status == status && missing.is_empty(),
-            "wanted status {status} and {missing:?}, but got {}:\n{stdout}{stderr}",
-            self.status
-        );
-        Ok(())
-    }
-
-    pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
-    }
-
-    /// The exit status and each finding of a JSON report, as `1: 30080 taken, 30081 leaked`.
-    pub fn verdict(&self) -> String {
-        let report = self.json();
-        let findings = report["findings"].as_array().into_iter().flatten();
-        let describe = |finding: &Value| {
-            format!(
-                " {} {}",
-                finding["port"],
-                finding["kind"].as_str().unwrap_or("?")
-            )
-        };
-        format!(
-            "{}:{}",
-            self.status,
-            findings.map(describe).collect::<Vec<_>>().join(",")
-        )
     }
 }
 

@@ -8,4 +8,5 @@ mod explain_host;
 mod fixture;
 mod plugin;
 mod policy;
+mod terminal;
 mod wait;

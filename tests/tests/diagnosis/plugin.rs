@@ -3,13 +3,10 @@
 use std::{fs, os::unix::fs::symlink, path::Path, sync::LazyLock};
 
 use anyhow::Result;
-use nodeport_lab::{Sandbox, eventually, tools};
+use nodeport_lab::{Run, Sandbox, eventually, tools};
 use serde_json::{Value, json};
 
-use crate::{
-    explain_host::listen,
-    fixture::{Fixture, Run},
-};
+use crate::{explain_host::listen, fixture::Fixture};
 
 /// Installs the plugin, stores an agent's pod for the first node, and returns a kubeconfig with the
 /// contexts `lab`, `viewer` and the current one, which leads nowhere.

@@ -55,3 +55,27 @@ pub fn add_webhook(namespace: &str) -> Result<()> {
         }],
     })).map(drop)
 }
+
+/// A namespace in which an admission policy denies every new Service with this message.
+pub fn add_denial(namespace: &str, message: &str) -> Result<()> {
+    let lab = Fixture::shared();
+    lab.add_namespace(namespace)?;
+    let object = |kind: &str, spec| json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": namespace}, "spec": spec});
+    let policy = json!({
+        "matchConstraints": {
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+            "resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["services"]}],
+        },
+        "validations": [{"expression": "false", "message": message}],
+    });
+    let path = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
+    lab.api().call(
+        "POST",
+        path,
+        Some(&object("ValidatingAdmissionPolicy", policy)),
+    )?;
+    let binding = json!({"policyName": namespace, "validationActions": ["Deny"]});
+    lab.api()
+        .apply_object(&object("ValidatingAdmissionPolicyBinding", binding))
+        .map(drop)
+}

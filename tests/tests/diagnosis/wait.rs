@@ -4,10 +4,11 @@ use std::thread;
 
 use anyhow::Result;
 use nodeport_lab::{
-    Agent, Cluster, Manifests, Mode, Network, NetworkOptions, PodNetwork, Sandbox, Service, Source,
+    Agent, Cluster, Manifests, Mode, Network, NetworkOptions, PodNetwork, Run, Sandbox, Service,
+    Source,
 };
 
-use crate::fixture::{Fixture, Run};
+use crate::fixture::Fixture;
 
 #[test]
 fn it_blocks_until_the_maps_change() -> Result<()> {

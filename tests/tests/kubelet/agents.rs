@@ -1,8 +1,8 @@
 //! The agents' pods, and what they leave on their nodes.
 
-use std::{collections::BTreeSet, io, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nodeport_lab::{
     eventually,
     kubelet::{KubeletLab, is_ready},
@@ -11,7 +11,7 @@ use nodeport_lab::{
 };
 use serde_json::Value;
 
-use crate::workload::{self, Call};
+use crate::{plugin, workload};
 
 pub const NAMESPACE: &str = "kube-system";
 pub const SELECTOR: &str = "app.kubernetes.io/name=nodeport";
@@ -63,26 +63,6 @@ fn ready_without(lab: &KubeletLab, old: &[String]) -> Result<Vec<Value>> {
     })
 }
 
-/// Runs `nodeport ARGUMENTS` in the ready agent's pod on a node. A finding is not a failure.
-pub fn exec(lab: &KubeletLab, node: &str, arguments: &str) -> Result<String> {
-    let pods = lab.find_pods(NAMESPACE, SELECTOR)?;
-    let pod = pods
-        .iter()
-        .find(|pod| pod["spec"]["nodeName"] == node && is_ready(pod));
-    let pod = name_of(pod.with_context(|| format!("{node} has no ready agent"))?);
-    let output = lab
-        .command("kubectl")?
-        .args(["exec", "--namespace", NAMESPACE, &pod, "--", "/nodeport"])
-        .args(arguments.split_whitespace())
-        .output()?;
-    ensure!(
-        matches!(output.status.code(), Some(0 | 1)) && !output.stdout.is_empty(),
-        "`{arguments}` failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(String::from_utf8(output.stdout)?)
-}
-
 /// Makes a change that replaces every agent, under load, and checks that the maps stay the same ones.
 pub fn replace_all(lab: &KubeletLab, change: impl FnOnce() -> Result<String>) -> Result<()> {
     let old: Vec<_> = ready(lab)?.iter().map(name_of).collect();
@@ -112,13 +92,8 @@ pub fn follow_changes(lab: &KubeletLab) -> Result<()> {
     lab.kubectl(&format!(
         "create service nodeport new-{port} --tcp=80 --node-port={port}"
     ))?;
-    lab.nodes.iter().try_for_each(|node| {
-        within(ROLLOUT, "the new Service is programmed", || {
-            let listed = exec(lab, node.name(), "list")?;
-            ensure!(listed.contains(&format!("default/new-{port}")), "{listed}");
-            Ok(())
-        })
-    })
+    let wait = format!("wait {port} --for programmed --service new-{port} --all-nodes");
+    plugin::run(lab, &wait)?.expect(0, &[])
 }
 
 pub fn pinned(lab: &KubeletLab) -> Result<Vec<BpfObject>> {
@@ -142,14 +117,7 @@ pub fn are_removed_by(
             "{} still has pins",
             node.name()
         );
-        let failure = Call::to(lab, node)
-            .err()
-            .context("the port still answers")?;
-        let kind = failure.downcast_ref().map(io::Error::kind);
-        ensure!(
-            kind == Some(io::ErrorKind::ConnectionRefused),
-            "{failure:#}"
-        );
+        workload::is_refused(lab, node)?;
     }
     for object in objects {
         eventually("the kernel has freed it", || {

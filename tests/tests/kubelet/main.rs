@@ -3,6 +3,7 @@
 mod agents;
 mod chart;
 mod manifest;
+mod plugin;
 mod workload;
 
 use std::time::Instant;
@@ -21,6 +22,11 @@ const STEPS: &[Step] = steps![
     manifest::installs_on_nodes_without_bpffs_or_kube_proxy,
     manifest::agents_have_only_the_rights_that_they_need,
     manifest::a_deployment_is_reached_as_it_scales_and_rolls,
+    plugin::reads_each_node,
+    plugin::wait_follows_a_service_that_is_recreated,
+    plugin::bypass_switches_the_chosen_nodes,
+    plugin::has_only_the_users_own_rights,
+    plugin::a_node_that_cannot_be_asked_is_named_and_fails_the_command,
     manifest::explain_names_the_pod_of_a_loopback_listener,
     manifest::rolling_the_agents_under_load_fails_no_connection,
     manifest::evicted_agents_keep_their_pins_even_beside_leftover_cleaners,

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    CommandExt,
+    CommandExt, eventually,
     kubelet::{BUSYBOX_IMAGE, KubeletLab, UNLOADABLE_IMAGE, is_ready},
     wait::within,
 };
@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::{
     agents::{self, API_SERVER, NAMESPACE, ROLLOUT, SELECTOR, name_of, settled_pods, shipped},
+    plugin,
     workload::{self, NODE_PORT},
 };
 
@@ -93,19 +94,28 @@ pub fn explain_names_the_pod_of_a_loopback_listener(lab: &KubeletLab) -> Result<
     within(ROLLOUT, "the listener runs", || {
         settled_pods(lab, "default", "app=listener", 1)
     })?;
+    explain_says(
+        lab,
+        &[&address, "uid 1234, pod default/listener", "default/web"],
+    )?;
+    let report = plugin::run(lab, &format!("explain {NODE_PORT} --node {node} -o json"))?.json();
+    let listener = &report["nodes"][0]["sockets"]["known"]["listeners"][0];
     let uid = pod["metadata"]["uid"]
         .as_str()
         .context("a pod with no UID")?;
-    explain_says(lab, &[&address, "uid 1234", uid, "default/web"])
+    let cgroup = listener["cgroup"].as_str().unwrap_or_default();
+    ensure!(
+        cgroup.contains(uid) && listener["pid"].is_null(),
+        "{listener}"
+    );
+    Ok(())
 }
 
+/// The Service takes no loopback traffic, so the listener is no collision.
 pub fn explain_says(lab: &KubeletLab, phrases: &[&str]) -> Result<()> {
-    nodeport_lab::eventually("explain has it all", || {
-        let said = agents::exec(lab, lab.nodes[0].name(), &format!("explain {NODE_PORT}"))?;
-        for phrase in phrases {
-            ensure!(said.contains(phrase), "no {phrase:?} in:\n{said}");
-        }
-        Ok(())
+    let explain = format!("explain {NODE_PORT} --node {}", lab.nodes[0].name());
+    eventually("explain has it all", || {
+        plugin::run(lab, &explain)?.expect(0, phrases)
     })
 }
 

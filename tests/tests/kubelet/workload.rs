@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    io::{BufRead, BufReader, Write},
+    io::{self, BufRead, BufReader, Write},
     net::TcpStream,
     panic,
     sync::atomic::{AtomicBool, Ordering},
@@ -16,7 +16,7 @@ use nodeport_lab::{
     kubelet::{BUSYBOX_IMAGE, KubeletLab},
     wait::{PATIENCE, within},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::agents::{ROLLOUT, name_of, settled_pods};
 
@@ -28,11 +28,10 @@ const LONGEST_LOAD: Duration = Duration::from_secs(600);
 pub fn deploy(lab: &KubeletLab, replicas: usize, version: &str) -> Result<()> {
     let greet_and_echo = "echo $HOSTNAME; exec /busybox cat";
     let port = TARGET_PORT.to_string();
-    let metadata = json!({"name": "web", "namespace": "default"});
     lab.cluster().apply_object(&json!({
         "apiVersion": "apps/v1",
         "kind": "Deployment",
-        "metadata": metadata,
+        "metadata": {"name": "web", "namespace": "default"},
         "spec": {
             "replicas": replicas,
             "selector": {"matchLabels": {"app": "web"}},
@@ -51,16 +50,7 @@ pub fn deploy(lab: &KubeletLab, replicas: usize, version: &str) -> Result<()> {
             },
         },
     }))?;
-    lab.cluster().apply_object(&json!({
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": metadata,
-        "spec": {
-            "type": "NodePort",
-            "selector": {"app": "web"},
-            "ports": [{"port": 80, "protocol": "TCP", "targetPort": TARGET_PORT, "nodePort": NODE_PORT}],
-        },
-    }))?;
+    lab.cluster().apply_object(&service())?;
     within(ROLLOUT, "only the new pods are left", || {
         let pods = settled_pods(lab, "default", "app=web", replicas)?;
         let is_new = pods
@@ -70,6 +60,30 @@ pub fn deploy(lab: &KubeletLab, replicas: usize, version: &str) -> Result<()> {
         Ok(())
     })?;
     every_pod_answers(lab)
+}
+
+pub fn service() -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": "web", "namespace": "default"},
+        "spec": {
+            "type": "NodePort",
+            "selector": {"app": "web"},
+            "ports": [{"port": 80, "protocol": "TCP", "targetPort": TARGET_PORT, "nodePort": NODE_PORT}],
+        },
+    })
+}
+
+pub fn is_refused(lab: &KubeletLab, node: &Node) -> Result<()> {
+    let failure = Call::to(lab, node).err();
+    let failure = failure.with_context(|| format!("{} still answers", node.name()))?;
+    let kind = failure.downcast_ref().map(io::Error::kind);
+    ensure!(
+        kind == Some(io::ErrorKind::ConnectionRefused),
+        "{failure:#}"
+    );
+    Ok(())
 }
 
 pub fn every_pod_answers(lab: &KubeletLab) -> Result<()> {
