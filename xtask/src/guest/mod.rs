@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-use crate::{process::step, setup::kernel::Kernel};
+use crate::{
+    process::step,
+    setup::{kernel::Kernel, qemu},
+};
 
 /// Ends a guest that hangs. Emulation on a busy machine is slow, so it is generous.
 const TIME_LIMIT: &str = "30m";
@@ -41,7 +44,7 @@ pub fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
     // Three serial ports: the kernel's log, the tests' output, and the verdict.
     let status = Command::new("timeout")
         .args(["--foreground", TIME_LIMIT])
-        .arg(nodeport_lab::tools::require("qemu-system-x86_64")?)
+        .arg(nodeport_lab::tools::require(qemu::PROGRAM)?)
         .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "2G"])
         .args(["-nodefaults", "-no-reboot", "-display", "none"])
         .args(NICS)

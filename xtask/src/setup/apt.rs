@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{IsTerminal, stdin},
+    path::Path,
     process::Command,
     sync::Once,
 };
@@ -41,6 +42,12 @@ pub fn install(packages: &[&str]) -> Result<()> {
 
 /// The files of a package, in the cache's file system, without installing it.
 pub fn unpack(package: &str) -> Result<TempDir> {
+    let files = super::workbench()?;
+    unpack_into(package, files.path())?;
+    Ok(files)
+}
+
+pub fn unpack_into(package: &str, folder: &Path) -> Result<()> {
     require_apt(package)?;
     step(format!("Unpacking {package} into the cache"));
     let download = super::workbench()?;
@@ -51,13 +58,18 @@ pub fn unpack(package: &str) -> Result<TempDir> {
             .read()
     })?;
     let archive = fs::read_dir(&download)?.next();
-    let files = super::workbench()?;
     Command::new("dpkg-deb")
         .arg("--extract")
         .arg(archive.context("apt downloaded nothing")??.path())
-        .arg(files.path())
-        .run()?;
-    Ok(files)
+        .arg(folder)
+        .run()
+}
+
+pub fn is_installed(package: &str) -> bool {
+    Command::new("dpkg-query")
+        .args(["--show", "--showformat=${db:Status-Status}", package])
+        .read()
+        .is_ok_and(|status| status.starts_with("installed"))
 }
 
 /// The direct dependencies of a package; none if apt does not know it.

@@ -5,6 +5,7 @@ mod conda;
 mod download;
 pub mod kernel;
 mod kubernetes;
+pub mod qemu;
 mod rust;
 pub mod shipping;
 
@@ -38,7 +39,6 @@ const LAB_TOOLS: &[Tool] = &[
 const GUEST_TOOLS: &[Tool] = &[
     ("cpio", "cpio"),
     ("depmod", "kmod"),
-    ("qemu-system-x86_64", "qemu-system-x86"),
     ("wg", "wireguard-tools"),
     ("xz", "xz-utils"),
 ];
@@ -70,6 +70,7 @@ pub fn guests(series: &[Series]) -> Result<Vec<Kernel>> {
     if !series.is_empty() {
         install(&[NETWORK_TOOLS, GUEST_TOOLS].concat())?;
         unpack(BUSYBOX)?;
+        qemu::provide()?;
     }
     series.iter().copied().map(Kernel::provide).collect()
 }
