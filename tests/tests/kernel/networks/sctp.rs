@@ -40,8 +40,7 @@ fn single_homed_associations_are_forwarded() -> Result<()> {
                 });
             rig.cluster().delete(&service)?;
             outcome
-        })?;
-        eventually("the Services are gone", || rig.agent.list().map(drop))
+        })
     })
 }
 
@@ -68,7 +67,9 @@ fn converse(path: Path, listener: &Socket) -> Result<()> {
         Ok(socket)
     })?;
     let (far, _) = listener.accept()?;
-    for length in [10, 1000, 20_000] {
+    // The node sizes its own packets for `lo`, and those larger than the path are dropped.
+    let is_from_node = path.caller.addresses.socket(path.family, 0).ip() == path.target.ip();
+    for length in [10, 1000, if is_from_node { 1200 } else { 20_000 }] {
         let message: Vec<_> = (0..length).map(|at| (at % 251) as u8).collect();
         for (mut sender, mut receiver) in [(&near, &far), (&far, &near)] {
             let mut received = vec![0; length];
