@@ -146,6 +146,10 @@ impl Agent {
         self.start(flags)
     }
 
+    pub fn process_id(&self) -> Result<u32> {
+        Ok(self.process().as_ref().context("no agent is running")?.id())
+    }
+
     /// What the running agent has logged.
     pub fn log(&self) -> Result<String> {
         self.process()

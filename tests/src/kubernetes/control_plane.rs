@@ -31,12 +31,19 @@ pub struct ApiServer {
     pub kubeconfig: PathBuf,
     namespace: Namespace,
     address: SocketAddr,
+    flags: Vec<String>,
     process: Mutex<Option<Process>>,
 }
 
 impl ControlPlane {
     /// Serves on `address`, which `namespace` must have; 127.0.0.1 will do.
     pub fn start(namespace: &Namespace, address: Ipv4Addr) -> Result<Self> {
+        Self::start_with(namespace, address, &[])
+    }
+
+    /// As [`Self::start`], with further flags for its API servers.
+    pub fn start_with(namespace: &Namespace, address: Ipv4Addr, flags: &[&str]) -> Result<Self> {
+        let flags = flags.iter().map(|&flag| flag.to_owned()).collect();
         let users = format!("{TOKEN},admin,admin,system:masters\n");
         namespace.sandbox().write("tokens.csv", users)?;
         namespace.run(&format!(
@@ -65,7 +72,7 @@ impl ControlPlane {
         .args(["--heartbeat-interval=20", "--election-timeout=100"]);
         Ok(Self {
             _etcd: namespace.spawn("etcd", etcd)?,
-            server: ApiServer::new(namespace, (address, FIRST_PORT).into())?,
+            server: ApiServer::new(namespace, (address, FIRST_PORT).into(), flags)?,
         })
     }
 
@@ -77,7 +84,7 @@ impl ControlPlane {
     /// Starts another API server on the same etcd.
     pub fn add_server(&self, port: u16) -> Result<ApiServer> {
         let address = SocketAddr::new(self.server.address.ip(), port);
-        ApiServer::new(&self.server.namespace, address)
+        ApiServer::new(&self.server.namespace, address, self.server.flags.clone())
     }
 
     /// Creates the Node object that a kubelet would.
@@ -110,7 +117,7 @@ impl ControlPlane {
 }
 
 impl ApiServer {
-    fn new(namespace: &Namespace, address: SocketAddr) -> Result<Self> {
+    fn new(namespace: &Namespace, address: SocketAddr, flags: Vec<String>) -> Result<Self> {
         let sandbox = namespace.sandbox();
         let certificate = scratch("api.crt");
         let kubeconfig = json!({
@@ -137,6 +144,7 @@ impl ApiServer {
             )?,
             namespace: namespace.clone(),
             address,
+            flags,
             process: Mutex::default(),
         };
         server.restart()?;
@@ -197,6 +205,7 @@ impl ApiServer {
                 "--allow-privileged",
                 "--kubelet-preferred-address-types=InternalIP",
             ])
+            .args(&self.flags)
             // Spends memory to collect less garbage while it starts.
             .env("GOGC", "400");
         let mut process = self
