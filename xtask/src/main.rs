@@ -39,7 +39,7 @@ enum Task {
     Lint,
     /// Run the lints and all tests, on this kernel and on Debian's in QEMU
     Test(test::Options),
-    /// Measure node CPU per packet beside kube-proxy; --help lists the options
+    /// Measure packets, changes and memory beside kube-proxy; --help lists the options
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]

@@ -1,6 +1,6 @@
-//! The kernel threads that receive for a device, and the CPU that they are measured on.
+//! The kernel threads that receive for a device, and the CPUs that they are measured on.
 
-use std::{fs, time::Duration};
+use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nix::{
@@ -10,7 +10,9 @@ use nix::{
 };
 use nodeport_lab::{CommandExt, link::Device};
 
-pub const THIS_THREAD: Pid = Pid::from_raw(0);
+use super::daemon::{processes, read};
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// With threaded NAPI, all the work on a device's packets is done by threads that do nothing else.
 pub struct Receivers(Vec<Pid>);
@@ -22,17 +24,20 @@ impl Receivers {
         device.namespace.command("tee")?.arg(switch).feed("1")?;
 
         let prefix = format!("napi/{}-", device.name);
-        let threads: Vec<_> = fs::read_dir("/proc")?
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-            .map(Pid::from_raw)
+        let threads: Vec<_> = processes()
             .filter(|&thread| read(thread, "comm").is_ok_and(|name| name.starts_with(&prefix)))
             .collect();
         ensure!(
             !threads.is_empty(),
             "no kernel thread {prefix}* is visible; the benchmark cannot run in a PID namespace"
         );
-        threads.iter().copied().try_for_each(join_measured_cpu)?;
-        Ok(Self(threads))
+        let receivers = Self(threads);
+        receivers.move_to(Cpu::Measured)?;
+        Ok(receivers)
+    }
+
+    pub fn move_to(&self, cpu: Cpu) -> Result<()> {
+        self.0.iter().try_for_each(|&thread| cpu.take(thread))
     }
 
     pub fn cpu_time(&self) -> Result<Duration> {
@@ -52,22 +57,32 @@ impl Receivers {
 
 /// The sender, the node and the sink share one CPU as batch threads, which do not preempt each
 /// other on waking. So the node finds a whole burst queued, as it would on a busy NIC.
-pub fn join_measured_cpu(thread: Pid) -> Result<()> {
-    let allowed = sched_getaffinity(THIS_THREAD)?;
-    let last = (0..CpuSet::count()).rfind(|&cpu| allowed.is_set(cpu) == Ok(true));
-    let mut only = CpuSet::new();
-    only.set(last.context("this process may run on no CPU")?)?;
-    sched_setaffinity(thread, &only).context("cannot pin a thread to a CPU")?;
-
-    let priority = libc::sched_param { sched_priority: 0 };
-    // SAFETY: the call only reads `priority`, which outlives it.
-    let outcome =
-        unsafe { libc::sched_setscheduler(thread.as_raw(), libc::SCHED_BATCH, &priority) };
-    Errno::result(outcome).context("cannot make a batch thread")?;
-    Ok(())
+#[derive(Clone, Copy)]
+pub enum Cpu {
+    Measured,
+    Second,
 }
 
-fn read(thread: Pid, file: &str) -> Result<String> {
-    let path = format!("/proc/{thread}/{file}");
-    fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))
+impl Cpu {
+    /// Runs `work` on a thread of its own, so that no program started later inherits the CPU.
+    pub fn run<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let pinned = || self.take(THIS_THREAD).and_then(|()| work());
+        thread::scope(|scope| crate::join(scope.spawn(pinned)))
+    }
+
+    fn take(self, thread: Pid) -> Result<()> {
+        let allowed = sched_getaffinity(Pid::this())?;
+        let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+        let cpu = cpus.rev().nth(self as usize);
+        let mut only = CpuSet::new();
+        only.set(cpu.context("this measure needs two CPUs")?)?;
+        sched_setaffinity(thread, &only).context("cannot pin a thread to a CPU")?;
+
+        let priority = libc::sched_param { sched_priority: 0 };
+        // SAFETY: the call only reads `priority`, which outlives it.
+        let outcome =
+            unsafe { libc::sched_setscheduler(thread.as_raw(), libc::SCHED_BATCH, &priority) };
+        Errno::result(outcome).context("cannot make a batch thread")?;
+        Ok(())
+    }
 }

@@ -1,8 +1,10 @@
 //! The addresses around a node, which are the same for every contender.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+
 use nodeport_lab::{Addresses, Subnet};
 
-use crate::frame::{Mac, Step};
+use super::frame::{Mac, Step};
 
 pub const NODE_MAC: Mac = [2, 0, 0, 0, 0, 1];
 pub const WIRE_MAC: Mac = [2, 0, 0, 0, 0, 2];
@@ -10,7 +12,10 @@ pub const WIRE_MAC: Mac = [2, 0, 0, 0, 0, 2];
 pub const NODE: u8 = 1;
 pub const GATEWAY: u8 = 2;
 pub const LOCAL_PODS: Subnet = Subnet::new([10, 244, 1], [0xfd00, 0x244, 1]);
-pub const REMOTE_PODS: Subnet = Subnet::new([10, 244, 2], [0xfd00, 0x244, 2]);
+const REMOTE_PODS: Subnet = Subnet::new([10, 244, 2], [0xfd00, 0x244, 2]);
+pub const REMOTE_POD_CIDRS: [&str; 2] = ["10.128.0.0/9", "fd00:244::/32"];
+const NUMBERED_PODS: Subnet = Subnet::new([10, 128, 0], [0xfd00, 0x244, 3]);
+pub const PODS_PER_SERVICE: u32 = 10;
 
 /// What is behind one of the node's devices.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +43,7 @@ impl Side {
     pub fn neighbours(self) -> Vec<Addresses> {
         match self {
             Self::Clients | Self::OtherNodes => vec![self.subnet().host(GATEWAY)],
-            Self::LocalPods => Target::LocalBackends.pods().into(),
+            Self::LocalPods => Target::LocalBackends.frontend().pods().collect(),
         }
     }
 }
@@ -55,20 +60,16 @@ pub enum Target {
 }
 
 impl Target {
-    pub fn pods(self) -> [Addresses; 10] {
-        let (subnet, first) = match self {
-            Self::LocalBackends => (LOCAL_PODS, 10),
-            Self::RemoteBackends | Self::BackendsDirectly => (REMOTE_PODS, 10),
-            Self::OtherPods => (REMOTE_PODS, 100),
+    pub fn frontend(self) -> Frontend {
+        let (node_port, first_pod) = match self {
+            Self::RemoteBackends => (Some(30080), REMOTE_PODS.host(10)),
+            Self::LocalBackends => (Some(30081), LOCAL_PODS.host(10)),
+            Self::OtherPods => (None, REMOTE_PODS.host(100)),
+            Self::BackendsDirectly => (None, REMOTE_PODS.host(10)),
         };
-        std::array::from_fn(|index| subnet.host(first + index as u8))
-    }
-
-    pub fn node_port(self) -> Option<u16> {
-        match self {
-            Self::RemoteBackends => Some(30080),
-            Self::LocalBackends => Some(30081),
-            Self::OtherPods | Self::BackendsDirectly => None,
+        Frontend {
+            node_port,
+            first_pod,
         }
     }
 
@@ -85,5 +86,48 @@ impl Target {
             Step::Open | Step::Request => [Side::Clients, self.side()],
             Step::Accept | Step::Reply => [self.side(), Side::Clients],
         }
+    }
+}
+
+/// Pods with consecutive addresses, and the node port that leads to them.
+#[derive(Clone, Copy)]
+pub struct Frontend {
+    pub node_port: Option<u16>,
+    first_pod: Addresses,
+}
+
+impl Frontend {
+    /// Above the ports that kube-proxy and the agent listen on.
+    pub const FIRST_PORT: u16 = 12_000;
+
+    /// One of many, each with remote pods of its own.
+    pub fn numbered(number: u16) -> Self {
+        Self {
+            node_port: Some(Self::FIRST_PORT + number),
+            first_pod: after(NUMBERED_PODS.host(1), u32::from(number) * PODS_PER_SERVICE),
+        }
+    }
+
+    /// The same, with one pod gone and another come.
+    pub fn rolled(self) -> Self {
+        Self {
+            first_pod: self.pod(1),
+            ..self
+        }
+    }
+
+    pub fn pod(self, index: u32) -> Addresses {
+        after(self.first_pod, index % PODS_PER_SERVICE)
+    }
+
+    pub fn pods(self) -> impl Iterator<Item = Addresses> {
+        (0..PODS_PER_SERVICE).map(move |index| self.pod(index))
+    }
+}
+
+fn after(first: Addresses, count: u32) -> Addresses {
+    Addresses {
+        v4: Ipv4Addr::from_bits(first.v4.to_bits() + count),
+        v6: Ipv6Addr::from_bits(first.v6.to_bits() + u128::from(count)),
     }
 }

@@ -7,7 +7,10 @@
 //!
 //! The redirect makes the node receive raw frames, as from a NIC, rather than socket buffers.
 
-use std::io::{ErrorKind, Read};
+use std::{
+    io::{ErrorKind, Read},
+    sync::{Mutex, PoisonError},
+};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -22,14 +25,13 @@ use nix::{
 use nodeport_lab::link::{self, Device};
 use socket2::Socket;
 
-use crate::napi::Receivers;
-
 /// The length of the sink's keys.
 const LONGEST_FRAME: usize = 84;
 const CAPTURE_BUFFER: usize = 4 << 20;
 
-pub struct Equipment {
-    pub object: Vec<u8>,
+#[derive(Clone, Copy)]
+pub struct Equipment<'a> {
+    pub object: &'a [u8],
     /// How many frames a sink can expect. A roomier table would evict more of the node's cache.
     pub capacity: u32,
 }
@@ -42,9 +44,10 @@ impl Programs {
     pub fn redirect(equipment: &Equipment, from: Device, to: &str) -> Result<Self> {
         let mut loader = EbpfLoader::new();
         loader.map_max_entries("EXPECTED", equipment.capacity);
-        let mut programs = Self(loader.load(&equipment.object)?);
+        let mut programs = Self(loader.load(equipment.object)?);
         let index = from.namespace.enter(|| Ok(if_nametoindex(to)?))?;
-        Array::try_from(programs.map("TARGET")?)?.set(0, index, 0)?;
+        let target = programs.0.map_mut("TARGET");
+        Array::try_from(target.context("a wire map is missing")?)?.set(0, index, 0)?;
         programs.attach("redirect", from)?;
         Ok(programs)
     }
@@ -57,14 +60,16 @@ impl Programs {
         device.namespace.enter(attach).map(drop)
     }
 
-    fn map(&mut self, name: &str) -> Result<&mut aya::maps::Map> {
-        self.0.map_mut(name).context("a wire map is missing")
+    /// Only after the programs that use it are loaded.
+    fn take_map(&mut self, name: &str) -> Result<aya::maps::Map> {
+        self.0.take_map(name).context("a wire map is missing")
     }
 }
 
 pub struct Wire {
-    pub receivers: Receivers,
-    programs: Programs,
+    expected: Mutex<HashMap<MapData, [u8; LONGEST_FRAME], u8>>,
+    counted: Array<MapData, u64>,
+    _programs: Programs,
     inject: Socket,
     capture: Socket,
 }
@@ -81,8 +86,9 @@ impl Wire {
         capture.set_nonblocking(true)?;
         setsockopt(&capture, RcvBufForce, &CAPTURE_BUFFER)?;
         Ok(Self {
-            receivers: Receivers::start(port)?,
-            programs,
+            expected: Mutex::new(programs.take_map("EXPECTED")?.try_into()?),
+            counted: programs.take_map("COUNTED")?.try_into()?,
+            _programs: programs,
             inject: inject.packet_socket(0)?,
             capture,
         })
@@ -94,9 +100,8 @@ impl Wire {
     }
 
     /// From now on the sink counts these frames, and captures all others.
-    pub fn expect(&mut self, frames: &[Vec<u8>]) -> Result<()> {
-        let mut expected: HashMap<&mut MapData, [u8; LONGEST_FRAME], u8> =
-            self.programs.map("EXPECTED")?.try_into()?;
+    pub fn expect(&self, frames: &[Vec<u8>]) -> Result<()> {
+        let mut expected = self.expected.lock().unwrap_or_else(PoisonError::into_inner);
         for earlier in expected.keys().collect::<Vec<_>>() {
             expected.remove(&earlier?)?;
         }
@@ -108,14 +113,22 @@ impl Wire {
         Ok(())
     }
 
-    pub fn counted(&mut self) -> Result<u64> {
-        Ok(Array::try_from(self.programs.map("COUNTED")?)?.get(&0, 0)?)
+    pub fn counted(&self) -> Result<u64> {
+        Ok(self.counted.get(&0, 0)?)
+    }
+
+    /// Adds to `captured`, and returns how many frames that and the sink's count make.
+    pub fn arrivals(&self, captured: &mut Vec<Vec<u8>>) -> Result<u64> {
+        while let Some(frame) = self.captured()? {
+            captured.push(frame);
+        }
+        Ok(self.counted()? + captured.len() as u64)
     }
 
     /// The next frame that arrived and was not expected.
-    pub fn captured(&mut self) -> Result<Option<Vec<u8>>> {
+    pub fn captured(&self) -> Result<Option<Vec<u8>>> {
         let mut frame = [0; 2 * LONGEST_FRAME];
-        match self.capture.read(&mut frame) {
+        match (&self.capture).read(&mut frame) {
             Ok(length) => Ok(Some(frame[..length].to_vec())),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error).context("cannot capture a frame"),

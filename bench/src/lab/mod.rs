@@ -1,0 +1,12 @@
+//! The test bed: a node for each contender, and what plays its clients and backends.
+
+pub mod cluster;
+pub mod contender;
+pub mod daemon;
+pub mod flow;
+pub mod frame;
+pub mod napi;
+pub mod node;
+pub mod rig;
+pub mod topology;
+pub mod wire;

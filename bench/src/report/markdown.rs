@@ -1,0 +1,134 @@
+//! The results as the tables of docs/performance.md.
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Figure, Report, Row, Section, grouped, number::rounded};
+use crate::lab::contender::Contender;
+
+const START: &str = "<!-- bench: ";
+const END: &str = "<!-- end -->";
+
+/// Each block is between the marks that [`update`] looks for.
+pub fn report(report: &Report) -> String {
+    let marked = |(name, text)| format!("{}{text}{END}\n", start_mark(name));
+    blocks(report).map(marked).collect::<Vec<_>>().join("\n")
+}
+
+/// Replaces the blocks that were measured, and leaves the rest of the page alone.
+pub fn update(page: &str, report: &Report) -> Result<String> {
+    let mut page = page.to_owned();
+    for (name, text) in blocks(report) {
+        let mark = start_mark(name);
+        let start = page
+            .find(&mark)
+            .with_context(|| format!("the page has no line {}", mark.trim()))?
+            + mark.len();
+        let length = page[start..].find(END).unwrap_or(0);
+        let old = start..start + length;
+        ensure!(
+            page[old.end..].starts_with(END) && !page[old.clone()].contains(START),
+            "the page has no {END} for its {}",
+            mark.trim()
+        );
+        page.replace_range(old, &text);
+    }
+    Ok(page)
+}
+
+fn start_mark(name: &str) -> String {
+    format!("{START}{name} -->\n")
+}
+
+fn blocks(report: &Report) -> impl Iterator<Item = (&str, String)> {
+    let sections = report
+        .sections
+        .iter()
+        .map(|section| (&*section.name, tables(section)));
+    [("machine", format!("{}\n", report.machine))]
+        .into_iter()
+        .chain(sections)
+}
+
+fn tables(section: &Section) -> String {
+    let mut columns = Contender::ALL.to_vec();
+    columns.retain(|&column| section.rows.iter().any(|row| row.figure(column).is_some()));
+    let cells = |row: &Row| {
+        let label = format!("{} ({})", row.description, row.unit.symbol());
+        let figures = columns
+            .iter()
+            .map(|&column| row.figure(column).map(cell).unwrap_or_default());
+        line([label].into_iter().chain(figures))
+    };
+    let mut text = "\n".to_owned();
+    text += &line(
+        ["Measure"]
+            .into_iter()
+            .chain(columns.iter().map(|column| column.name())),
+    );
+    text += &format!("|---|{}\n", "--:|".repeat(columns.len()));
+    text.extend(section.rows.iter().map(cells));
+    if !section.targets.is_empty() {
+        text += "\n| Subject | Target | Measured | Result |\n|---|---|--:|---|\n";
+        for verdict in &section.targets {
+            text += &line([
+                &verdict.subject,
+                &verdict.target,
+                &verdict.measured,
+                verdict.result(),
+            ]);
+        }
+    }
+    text + "\n"
+}
+
+fn cell(figure: &Figure) -> String {
+    let mut text = format!("**{}**", rounded(figure.median));
+    text.extend(figure.spread().map(|spread| format!(" ({spread})")));
+    if figure.lost > 0 {
+        text += &format!(", {} lost", grouped(figure.lost));
+    }
+    text
+}
+
+fn line(cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let cells = cells
+        .into_iter()
+        .map(|cell| format!(" {} |", cell.as_ref().replace('|', "\\|")));
+    format!("|{}\n", cells.collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::{Unit, tests::row};
+
+    fn measured(own: f64) -> Report {
+        let rows = vec![row(Unit::Nanoseconds, [900.0, 600.0, own])];
+        Report {
+            sections: vec![Section {
+                name: "packets".into(),
+                rows,
+                targets: Vec::new(),
+            }],
+            ..Report::default()
+        }
+    }
+
+    #[test]
+    fn only_the_measured_blocks_of_a_page_change() {
+        let page = |own| {
+            format!(
+                "Before\n{}Between\n{START}memory -->\nKept\n{END}\n",
+                report(&measured(own))
+            )
+        };
+        assert!(page(77.0).contains("| UDP (ns) | **900** | **600** | **77** |"));
+        assert_eq!(update(&page(123.0), &measured(77.0)).unwrap(), page(77.0));
+    }
+
+    #[test]
+    fn a_block_without_its_end_does_not_swallow_the_next() {
+        let page = report(&measured(1.0)).replacen(END, "Prose", 1);
+        assert!(update(&page, &Report::default()).is_err());
+    }
+}
