@@ -52,7 +52,7 @@ fn table(flows: &[TrackedFlow]) -> Table {
         table.row([
             &flow.protocol,
             &flow.client,
-            &flow.node,
+            &flow.node_address,
             &or_dash(flow.backend),
             &or_dash(flow.translated_source),
             &flow.route,

@@ -16,7 +16,7 @@ pub struct TrackedFlow {
     pub family: &'static str,
     pub client: SocketAddr,
     /// What the client dialled.
-    pub node: SocketAddr,
+    pub node_address: SocketAddr,
     /// `None` for a refused flow.
     pub backend: Option<SocketAddr>,
     /// What the backend sees as its client, where that differs.
@@ -130,7 +130,7 @@ impl Pairs {
                 protocol: from.protocol.name(),
                 family: from.family.name(),
                 client: from.source_socket(),
-                node: from.destination_socket(),
+                node_address: from.destination_socket(),
                 backend,
                 translated_source: Some(source).filter(|&source| source != from.source_socket()),
                 route: route_name(request.route),

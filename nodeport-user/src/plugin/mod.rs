@@ -57,7 +57,8 @@ pub struct NodeFlags {
         long,
         value_name = "LABELS",
         env = "NODEPORT_NODE_SELECTOR",
-        requires = "all_nodes"
+        requires = "all_nodes",
+        conflicts_with = "node"
     )]
     node_selector: Option<String>,
 

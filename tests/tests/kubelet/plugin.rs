@@ -3,7 +3,7 @@
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use nodeport_lab::{Run, eventually, kubelet::KubeletLab};
+use nodeport_lab::{Family, Run, eventually, kubelet::KubeletLab};
 use serde_json::{Value, json};
 
 use crate::workload::{self, Call};
@@ -63,7 +63,12 @@ pub fn reads_each_node(lab: &KubeletLab) -> Result<()> {
     );
 
     let _open = Call::to(lab, &lab.nodes[1])?;
-    run(lab, "flows --port 30080 --node node-b")?.expect(0, &["established"])?;
+    let dialled = lab.nodes[1].addresses.socket(Family::V4, 30080);
+    let flows = report(lab, "flows --port 30080 --node node-b")?;
+    ensure!(
+        columns(&flows, &["/node", "/nodeAddress"])[0] == json!(["node-b", dialled]),
+        "{flows}"
+    );
     ensure!(report(lab, "flows --port 30081 --all-nodes")? == json!([]));
     let views = [
         "On node node-a",

@@ -35,7 +35,7 @@ fn each_flow_is_listed_once_as_its_backend_sees_it() -> Result<()> {
             let flow = rows(&listed).last().unwrap();
             let fields = [
                 "client",
-                "node",
+                "nodeAddress",
                 "backend",
                 "translatedSource",
                 "route",
