@@ -36,6 +36,9 @@ pub struct ApiServer {
 }
 
 impl ControlPlane {
+    /// That of the `kubernetes` Service, which nothing in a lab serves by itself.
+    pub const CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 1);
+
     /// Serves on `address`, which `namespace` must have; 127.0.0.1 will do.
     pub fn start(namespace: &Namespace, address: Ipv4Addr) -> Result<Self> {
         Self::start_with(namespace, address, &[])
@@ -48,10 +51,11 @@ impl ControlPlane {
         namespace.sandbox().write("tokens.csv", users)?;
         namespace.run(&format!(
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365
-             -subj /CN=lab -addext subjectAltName=IP:{address}
+             -subj /CN=lab -addext subjectAltName=IP:{address},IP:{cluster_ip}
              -addext basicConstraints=critical,CA:FALSE -keyout {} -out {}",
             scratch("api.key"),
-            scratch("api.crt")
+            scratch("api.crt"),
+            cluster_ip = Self::CLUSTER_IP,
         ))?;
 
         let mut etcd = namespace.command("etcd")?;

@@ -3,11 +3,12 @@
 use std::{fs::File, thread};
 
 use anyhow::{Context, Result, ensure};
-use nodeport_lab::{CommandExt, eventually, kubelet::KubeletLab};
+use nodeport_lab::{CommandExt, ControlPlane, eventually, kubelet::KubeletLab};
 
 use crate::{
     agents::{self, API_SERVER, NAMESPACE, shipped},
     manifest::explain_says,
+    plugin,
     workload::{self, Call},
 };
 
@@ -15,7 +16,7 @@ fn upgrade(lab: &KubeletLab, values: &[&str]) -> Result<String> {
     lab.command("helm")?
         .args(["upgrade", "--install", "--namespace", NAMESPACE, "nodeport"])
         .arg(shipped("chart"))
-        .arg(format!("--set=apiServer.host={API_SERVER},maxSurge=100%"))
+        .arg("--set=maxSurge=100%")
         .args(values.iter().map(|value| format!("--set={value}")))
         .read()
 }
@@ -26,15 +27,46 @@ fn uninstall(lab: &KubeletLab) -> Result<String> {
         .read()
 }
 
-pub fn installs(lab: &KubeletLab) -> Result<()> {
-    upgrade(lab, &[])?;
-    agents::ready(lab)?;
+/// One rule stands in for kube-proxy, which would serve the node ports too. The manifest's agents
+/// have left a bpffs on each node.
+pub fn installs_with_no_privileged_container_through_the_cluster_ip(
+    lab: &KubeletLab,
+) -> Result<()> {
+    let cluster_ip = ControlPlane::CLUSTER_IP;
+    for node in &lab.nodes {
+        node.namespace.nft(&format!(
+            "add table ip proxy
+             add chain ip proxy output {{ type nat hook output priority -100; }}
+             add rule ip proxy output ip daddr {cluster_ip} tcp dport 443 dnat to {API_SERVER}:6443"
+        ))?;
+    }
+    upgrade(lab, &["mountBpffs=false"])?;
+    for pod in agents::ready(lab)? {
+        ensure!(!pod["spec"].to_string().contains("privileged"), "{pod}");
+    }
+    plugin::comes_to(
+        lab,
+        "status --all-nodes",
+        0,
+        &[&format!("https://{cluster_ip}")],
+    )?;
     workload::every_pod_answers(lab)
 }
 
 pub fn an_upgrade_keeps_the_pins_and_can_name_host_processes(lab: &KubeletLab) -> Result<()> {
-    let values = ["nameHostProcesses=true", "flags.log-format=json"];
+    let api_server = format!("apiServer.host={API_SERVER}");
+    let values = [
+        "nameHostProcesses=true",
+        "flags.log-format=json",
+        &api_server,
+    ];
     agents::replace_all(lab, || upgrade(lab, &values))?;
+    plugin::comes_to(
+        lab,
+        "status --all-nodes",
+        0,
+        &[&format!("https://{API_SERVER}")],
+    )?;
     let log = lab.kubectl("logs daemonset/nodeport --namespace=kube-system --tail=1")?;
     ensure!(
         log.starts_with('{'),

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    CommandExt, eventually,
+    CommandExt,
     kubelet::{BUSYBOX_IMAGE, KubeletLab, UNLOADABLE_IMAGE, is_ready},
     wait::within,
 };
@@ -114,9 +114,7 @@ pub fn explain_names_the_pod_of_a_loopback_listener(lab: &KubeletLab) -> Result<
 /// The Service takes no loopback traffic, so the listener is no collision.
 pub fn explain_says(lab: &KubeletLab, phrases: &[&str]) -> Result<()> {
     let explain = format!("explain {NODE_PORT} --node {}", lab.nodes[0].name());
-    eventually("explain has it all", || {
-        plugin::run(lab, &explain)?.expect(0, phrases)
-    })
+    plugin::comes_to(lab, &explain, 0, phrases).map(drop)
 }
 
 pub fn rolling_the_agents_under_load_fails_no_connection(lab: &KubeletLab) -> Result<()> {

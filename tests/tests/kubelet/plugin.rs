@@ -23,6 +23,14 @@ pub fn run(lab: &KubeletLab, line: &str) -> Result<Run> {
     Run::line(lab.command("kubectl")?, &format!("nodeport {line}"))
 }
 
+/// Tries again, since rights take a moment to apply, and a starved agent may not answer in time.
+pub fn comes_to(lab: &KubeletLab, line: &str, status: i32, phrases: &[&str]) -> Result<Run> {
+    eventually(&format!("`{line}` says so"), || {
+        let run = run(lab, line)?;
+        run.expect(status, phrases).map(|()| run)
+    })
+}
+
 /// The values at these JSON pointers, for each item of an array.
 fn columns(array: &Value, pointers: &[&str]) -> Value {
     let row = |item: &Value| json!(Vec::from_iter(pointers.iter().map(|at| item.pointer(at))));
@@ -30,9 +38,7 @@ fn columns(array: &Value, pointers: &[&str]) -> Value {
 }
 
 fn report(lab: &KubeletLab, line: &str) -> Result<Value> {
-    let run = run(lab, &format!("{line} -o json"))?;
-    run.expect(0, &[])?;
-    Ok(run.json())
+    Ok(comes_to(lab, &format!("{line} -o json"), 0, &[])?.json())
 }
 
 pub fn reads_each_node(lab: &KubeletLab) -> Result<()> {
@@ -110,7 +116,7 @@ pub fn bypass_switches_the_chosen_nodes(lab: &KubeletLab) -> Result<()> {
     run(lab, "bypass on --node node-b")?.expect(0, &["Bypass is on"])?;
     Call::to(lab, first)?;
     workload::is_refused(lab, second)?;
-    run(lab, "status --node node-a")?.expect(0, &["No findings"])?;
+    comes_to(lab, "status --node node-a", 0, &["No findings"])?;
     run(lab, "status --all-nodes")?.expect(1, &["bypass is on"])?;
 
     run(lab, "bypass on --all-nodes")?.expect(0, &[])?;
@@ -125,12 +131,12 @@ pub fn has_only_the_users_own_rights(lab: &KubeletLab) -> Result<()> {
         .control_plane()?
         .server
         .kubeconfig_as("operator", "default")?;
-    let as_operator = |line: &str| {
-        let (file, flags) = (kubeconfig.display(), "--agent-namespace kube-system");
-        run(
-            lab,
-            &format!("{line} {flags} --kubeconfig {file} --context lab"),
-        )
+    let flags = format!(
+        "--kubeconfig {} --context lab --agent-namespace kube-system",
+        kubeconfig.display()
+    );
+    let operator = |line: &str, status, phrases: &[&str]| {
+        comes_to(lab, &format!("{line} {flags}"), status, phrases).map(drop)
     };
     let grant = |kind: &str, name: &str, rule: &str| {
         lab.kubectl(&format!("create {kind} {name} {rule} -n kube-system"))?;
@@ -138,14 +144,9 @@ pub fn has_only_the_users_own_rights(lab: &KubeletLab) -> Result<()> {
             "create {kind}binding {name} --{kind}={name} --user=operator -n kube-system"
         ))
     };
-    let comes_to = |line: &str, status, phrases: &[&str]| {
-        eventually("the rights apply", || {
-            as_operator(line)?.expect(status, phrases)
-        })
-    };
 
     grant("role", "find-agents", "--verb=list --resource=pods")?;
-    comes_to(
+    operator(
         "bypass on --node node-a",
         2,
         &["node-a", "exec was refused"],
@@ -157,21 +158,21 @@ pub fn has_only_the_users_own_rights(lab: &KubeletLab) -> Result<()> {
         "ask-agents",
         "--verb=get,create --resource=pods/exec",
     )?;
-    comes_to("list --node node-a", 0, &["default/web"])?;
-    comes_to("list --all-nodes", 2, &["cannot list the Nodes"])?;
+    operator("list --node node-a", 0, &["default/web"])?;
+    operator("list --all-nodes", 2, &["cannot list the Nodes"])?;
     // The agent may list Services, but does not do it on the user's behalf.
     let views = ["Services   unknown", "is forwarded for Service default/web"];
-    comes_to("explain 30080 --node node-a", 0, &views)?;
+    operator("explain 30080 --node node-a", 0, &views)?;
 
     grant("clusterrole", "find-nodes", "--verb=list --resource=nodes")?;
-    comes_to("wait 30080 --for programmed --all-nodes", 0, &["node-b: "])?;
+    operator("wait 30080 --for programmed --all-nodes", 0, &["node-b: "])?;
     let by_uid = "wait 30080 --for programmed --service web --all-nodes";
-    comes_to(by_uid, 2, &["cannot learn the current UID"])?;
+    operator(by_uid, 2, &["cannot learn the current UID"])?;
 
     let rule = "--verb=list,watch --resource=services,endpointslices";
     grant("clusterrole", "read-services", rule)?;
-    comes_to(by_uid, 0, &[])?;
-    comes_to(
+    operator(by_uid, 0, &[])?;
+    operator(
         "audit --all-nodes",
         0,
         &["maps of 2 nodes", "unknown: leaked ports"],
