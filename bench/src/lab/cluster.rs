@@ -1,11 +1,6 @@
 //! An API server that contenders watch, and the Services on it.
 
-use std::{
-    net::Ipv4Addr,
-    path::Path,
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
-};
+use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::Result;
 use nodeport_lab::{
@@ -13,7 +8,10 @@ use nodeport_lab::{
     Subnet, link,
 };
 
-use super::topology::{Frontend, GATEWAY, LOCAL_PODS, NODE, Side, Target};
+use super::{
+    seed,
+    topology::{Frontend, GATEWAY, LOCAL_PODS, NODE, Side, Target},
+};
 use crate::progress;
 
 /// Each contender has a namespace of its own, and takes itself for this one Node.
@@ -21,8 +19,7 @@ const NODE_NAME: &str = "node";
 const OTHER_NODE_NAME: &str = "elsewhere";
 const API_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 pub const SERVICES_PATH: &str = "/api/v1/namespaces/default/services";
-const SLICES_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-const WRITERS: usize = 4;
+pub const SLICES_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 
 pub struct Cluster {
     namespace: Namespace,
@@ -42,24 +39,10 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// Has a [`numbered_service`] for each of these.
-    pub fn with_services(frontends: &[Frontend]) -> Result<Self> {
+    /// Has a [`numbered_service`] for each of the first `count` numbered frontends.
+    pub fn with_services(count: u16) -> Result<Self> {
         let cluster = Self::start()?;
-        let next = AtomicUsize::new(0);
-        let write = || loop {
-            let number = next.fetch_add(1, Ordering::Relaxed);
-            let Some(&frontend) = frontends.get(number) else {
-                return anyhow::Ok(());
-            };
-            progress::count("creating Service", number, frontends.len());
-            cluster.create_slices(frontend)?;
-            let service = numbered_service(frontend).object();
-            cluster.api().call("POST", SERVICES_PATH, Some(&service))?;
-        };
-        thread::scope(|scope| {
-            let writers = [(); WRITERS].map(|()| scope.spawn(write));
-            writers.into_iter().try_for_each(crate::join)
-        })?;
+        seed::write(&cluster.namespace, cluster.api(), count)?;
         Ok(cluster)
     }
 
@@ -67,7 +50,7 @@ impl Cluster {
         progress::show("starting etcd and kube-apiserver");
         let namespace = Sandbox::new()?.namespace("control")?;
         namespace.ip(&format!("address add {API_ADDRESS} dev lo"))?;
-        let range = format!("--service-node-port-range={}-32767", Frontend::FIRST_PORT);
+        let range = format!("--service-node-port-range={}", node_port_range());
         let control_plane = ControlPlane::start_with(&namespace, API_ADDRESS, &[&range])?;
         let addresses = Side::Clients.node_addresses();
         control_plane.register_node(NODE_NAME, addresses, LOCAL_PODS, "bench")?;
@@ -114,6 +97,10 @@ impl Cluster {
     pub fn kubeconfig(&self) -> &Path {
         &self.control_plane.server.kubeconfig
     }
+}
+
+pub fn node_port_range() -> String {
+    format!("{}-32767", Frontend::FIRST_PORT)
 }
 
 /// One TCP port over IPv4, with remote endpoints.

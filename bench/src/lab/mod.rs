@@ -8,5 +8,6 @@ pub mod frame;
 pub mod napi;
 pub mod node;
 pub mod rig;
+mod seed;
 pub mod topology;
 pub mod wire;

@@ -64,7 +64,7 @@ impl Bench<'_> {
         for &size in sizes {
             if sites.iter().all(|site| site.size != size) {
                 let frontends: Vec<_> = (0..size).map(Frontend::numbered).collect();
-                let cluster = Cluster::with_services(&frontends)?;
+                let cluster = Cluster::with_services(size)?;
                 sites.push(Site {
                     size,
                     frontends,
