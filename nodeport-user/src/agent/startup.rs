@@ -51,10 +51,12 @@ pub async fn open_source(common: &Common, options: &Options) -> Result<Source> {
             api: None,
         });
     }
-    let client = common.client().await?;
+    let config = common.kube_config().await?;
+    let description = config.cluster_url.to_string();
+    let client = source::api::client(config)?;
     Ok(Source {
         updates: source::api::watch(client.clone(), viewpoint).boxed_local(),
-        description: common.kube_config().await?.cluster_url.to_string(),
+        description,
         api: Some(client),
     })
 }

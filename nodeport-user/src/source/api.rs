@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use backon::ExponentialBuilder;
 use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
@@ -28,6 +28,8 @@ use crate::services::{
 
 /// A connection that dies silently is noticed when the watch should have ended.
 const WATCH_SECONDS: u32 = 60;
+/// Nothing else bounds a list. The server gives up on one after a minute too.
+const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
@@ -42,6 +44,15 @@ enum Item {
     Change(Change),
     Problem(String),
     NoSuchNode,
+}
+
+/// A client that neither hangs nor hides a failure.
+pub fn client(mut config: kube::Config) -> Result<Client> {
+    config.read_timeout = Some(LONGEST_SILENCE);
+    config.reset_reader_on_write = true;
+    // It would retry 429, 503 and 504 unseen, at first every few milliseconds and at last after minutes.
+    config.default_retry = false;
+    config.try_into().context("cannot set up the API client")
 }
 
 /// Ends with an error only if the Node does not exist at the start.
