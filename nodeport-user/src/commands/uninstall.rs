@@ -8,7 +8,7 @@ use nodeport_common::Protocol;
 use super::{Common, Outcome};
 use crate::{
     agent::lock::Lock,
-    dataplane::{maps::Maps, pins::Pins},
+    dataplane::{clock, maps::Maps, pins::Pins},
     host::{hooks::Hooks, netlink},
     output,
 };
@@ -57,7 +57,11 @@ async fn drain(maps: &Maps, patience: Duration) -> Result<()> {
         let mut has_connections = false;
         for table in [&maps.pending, &maps.flows] {
             table.for_each(|key, flow| {
-                has_connections |= key.protocol != Protocol::UDP && !flow.closed
+                has_connections |= match key.protocol {
+                    // Nothing tells when it has ended, but a young one may be waiting for a reply.
+                    Protocol::UDP => clock::elapsed(flow.created) < patience,
+                    _ => !flow.closed,
+                }
             })?;
         }
         if !has_connections {
