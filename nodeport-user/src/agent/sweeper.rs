@@ -2,7 +2,6 @@
 //! every flow.
 
 use std::{
-    collections::HashSet,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::Duration,
@@ -12,7 +11,10 @@ use anyhow::{Context, Result};
 use nodeport_common::{Flow, Tuple, interest::Bit};
 use zerocopy::IntoBytes;
 
-use crate::dataplane::{clock, flow_table, flows, maps::Maps, pins::Pins, sys, usage::FlowEntries};
+use crate::{
+    dataplane::{clock, flow_table, flows, maps::Maps, pins::Pins, sys, usage::FlowEntries},
+    services::interest::Bits,
+};
 
 const LONGEST_PERIOD: Duration = Duration::from_secs(10);
 const LINK_HEADER: [u8; 14] = [0; 14];
@@ -27,7 +29,7 @@ pub struct Sweeper {
 #[derive(Default)]
 pub struct Sweep {
     /// The interest bits that flows still depend on.
-    pub needed_bits: HashSet<Bit>,
+    pub needed_bits: Bits,
     pub entries: FlowEntries,
 }
 

@@ -127,7 +127,8 @@ impl<K: Stored, V: Stored> Table<K, V> {
 
     pub fn count(&self) -> Result<usize> {
         let mut count = 0;
-        self.for_each(|_, _| count += 1)?;
+        let result = self.map.for_each(|_, _| count += 1);
+        result.map_err(|error| self.failure("read", error))?;
         Ok(count)
     }
 

@@ -2,7 +2,7 @@
 //! well after the last flow that needs it.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
@@ -13,6 +13,25 @@ use crate::dataplane::table::Table;
 
 /// Longer than a released port refuses, and than several sweeps, one of which can miss a moving flow.
 const LINGER: Duration = Duration::from_secs(90);
+
+/// A sweep adds two for each of millions of flows, which a hash set would make slow.
+pub struct Bits(Vec<u64>);
+
+impl Default for Bits {
+    fn default() -> Self {
+        Self(vec![0; WORDS as usize])
+    }
+}
+
+impl Bits {
+    pub fn insert(&mut self, bit: Bit) {
+        self.0[bit.word() as usize] |= bit.mask();
+    }
+
+    fn contains(&self, bit: Bit) -> bool {
+        bit.is_set_in(self.0[bit.word() as usize])
+    }
+}
 
 pub struct Interest {
     words: Vec<u64>,
@@ -66,11 +85,11 @@ impl Interest {
     pub fn clear_unneeded(
         &mut self,
         table: &Table<u32, u64>,
-        needed_by_flows: &HashSet<Bit>,
+        needed_by_flows: &Bits,
     ) -> Result<()> {
         let now = Instant::now();
         let is_unneeded = |bit: &Bit, last_needed: &mut Instant| {
-            if needed_by_flows.contains(bit) {
+            if needed_by_flows.contains(*bit) {
                 *last_needed = now;
             }
             now - *last_needed > LINGER

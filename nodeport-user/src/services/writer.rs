@@ -15,7 +15,7 @@ use nodeport_common::{interest::Bit, *};
 
 use super::{
     catalog::{self, Wanted},
-    interest::Interest,
+    interest::{Bits, Interest},
     selection,
 };
 use crate::dataplane::{clock, maps::Maps, text::to_field};
@@ -261,7 +261,7 @@ impl Writer {
     }
 
     /// Forgets old releases, and the interest in what no Service or flow has any more.
-    pub fn tidy(&mut self, needed_by_flows: &HashSet<Bit>) -> Result<()> {
+    pub fn tidy(&mut self, needed_by_flows: &Bits) -> Result<()> {
         for (key, release) in self.maps.released.entries()? {
             if clock::elapsed(release.at) > RELEASE_HISTORY {
                 self.maps.released.remove(&key)?;
