@@ -1,7 +1,7 @@
 //! The `nodeport` binary on one node: its agent, its commands and its pins.
 
 use std::{
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
     sync::{Mutex, MutexGuard, PoisonError},
@@ -15,6 +15,7 @@ use crate::{
     CommandExt, Family, Namespace, Process, Protocol, Sandbox, Subnet,
     pins::{self, BpfObject},
     tools,
+    traffic::http,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +69,9 @@ pub struct Agent {
 }
 
 impl Agent {
+    /// The default of `--listen`.
+    pub const LISTEN_PORT: u16 = 10286;
+
     /// An agent that is not running yet.
     pub fn new(namespace: &Namespace, source: Source, mode: Mode) -> Self {
         Self {
@@ -118,17 +122,35 @@ impl Agent {
 
     /// Starts the agent with further flags, and waits until it forwards.
     pub fn start(&self, flags: &[&str]) -> Result<()> {
-        let mut slot = self.process();
-        ensure!(slot.is_none(), "the agent is running already");
-        let mut process = self.namespace.spawn("nodeport", self.run_command(flags)?)?;
-        process.wait_until(|process| {
-            let log = process.log()?;
-            let mut words = log.split(|letter: char| !letter.is_alphabetic());
-            ensure!(words.any(|word| word == "ready"), "it has not said so");
-            Ok(())
-        })?;
-        *slot = Some(process);
+        self.spawn(flags)?;
+        self.wait_until_ready().inspect_err(|_| self.kill())
+    }
+
+    /// Starts the agent, and does not wait for it.
+    pub fn spawn(&self, flags: &[&str]) -> Result<()> {
+        ensure!(self.process().is_none(), "the agent is running already");
+        self.adopt(self.namespace.spawn("nodeport", self.run_command(flags)?)?);
         Ok(())
+    }
+
+    /// Makes a process this node's agent, and kills the one that was.
+    pub fn adopt(&self, process: Process) {
+        *self.process() = Some(process);
+    }
+
+    pub fn wait_until_ready(&self) -> Result<()> {
+        self.with_process(|process| {
+            process.wait_until(|process| {
+                let log = process.log()?;
+                let mut words = log.split(|letter: char| !letter.is_alphabetic());
+                ensure!(words.any(|word| word == "ready"), "it has not said so");
+                Ok(())
+            })
+        })
+    }
+
+    pub fn with_process<T>(&self, act: impl FnOnce(&mut Process) -> Result<T>) -> Result<T> {
+        act(self.process().as_mut().context("no agent is running")?)
     }
 
     /// Ends the agent with SIGTERM.
@@ -152,10 +174,23 @@ impl Agent {
 
     /// What the running agent has logged.
     pub fn log(&self) -> Result<String> {
-        self.process()
-            .as_ref()
-            .context("no agent is running")?
-            .log()
+        self.with_process(|process| process.log())
+    }
+
+    /// The report of `nodeport status`, with or without findings.
+    pub fn status(&self) -> Result<Value> {
+        let output = self.command(&["status", "-o", "json"])?.output()?;
+        serde_json::from_slice(&output.stdout)
+            .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())
+    }
+
+    /// `series` is the name, without `nodeport_`, and the labels.
+    pub fn metric(&self, series: &str) -> Result<f64> {
+        let address = (Ipv4Addr::LOCALHOST, Self::LISTEN_PORT).into();
+        let (_, page) = http::get(&self.namespace, address, "/metrics")?;
+        let prefix = format!("nodeport_{series} ");
+        let value = page.lines().find_map(|line| line.strip_prefix(&prefix));
+        Ok(value.with_context(|| format!("no {series}"))?.parse()?)
     }
 
     pub fn list(&self) -> Result<Vec<Listing>> {

@@ -9,10 +9,12 @@
 
 pub mod address;
 pub mod agent;
+pub mod churn;
 pub mod image;
 pub mod kubelet;
 pub mod kubernetes;
 pub mod lab;
+pub mod ledger;
 pub mod link;
 pub mod namespace;
 pub mod network;
@@ -21,6 +23,7 @@ pub mod process;
 pub mod rig;
 mod run;
 pub mod sandbox;
+pub mod soak;
 pub mod tools;
 pub mod traffic;
 mod tun;
@@ -37,5 +40,5 @@ pub use network::{Access, Host, Network, NetworkOptions, Node, Pod, PodNetwork};
 pub use process::{CommandExt, Process};
 pub use run::Run;
 pub use sandbox::Sandbox;
-pub use traffic::{Answer, Connection, Dial, Outcome, Server};
+pub use traffic::{Answer, Connection, Dial, Load, Outcome, Server, Target};
 pub use wait::eventually;

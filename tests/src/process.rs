@@ -98,6 +98,13 @@ impl Process {
         self.child.id()
     }
 
+    pub fn resident_kib(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+        let field = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        let field = field.with_context(|| format!("{} has ended", self.name))?;
+        Ok(field.trim_end_matches("kB").trim().parse()?)
+    }
+
     /// All that this run has printed.
     pub fn log(&self) -> Result<String> {
         let bytes = fs::read(self.sandbox.outside(&self.log))?;

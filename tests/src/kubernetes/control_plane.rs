@@ -29,8 +29,8 @@ pub struct ApiServer {
     pub api: Api,
     /// An administrator's kubeconfig, as processes in the sandbox name it.
     pub kubeconfig: PathBuf,
-    namespace: Namespace,
-    address: SocketAddr,
+    pub namespace: Namespace,
+    pub address: SocketAddr,
     flags: Vec<String>,
     process: Mutex<Option<Process>>,
 }

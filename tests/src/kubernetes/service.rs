@@ -105,6 +105,11 @@ impl Service {
         })
     }
 
+    /// The Service, and then its slices.
+    pub fn objects(&self) -> Vec<Value> {
+        [vec![self.object()], self.slices()].concat()
+    }
+
     /// A slice for each family, holding all its endpoints.
     pub fn slices(&self) -> Vec<Value> {
         let slice = |&family| self.slice("main", family, &self.endpoints);

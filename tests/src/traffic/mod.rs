@@ -5,6 +5,8 @@
 
 mod bulk;
 mod client;
+pub mod http;
+mod load;
 mod server;
 pub(crate) mod worker;
 
@@ -12,6 +14,7 @@ use std::{fmt, net::SocketAddr, str::FromStr};
 
 use anyhow::{Context, Error, Result};
 pub use client::{Connection, Dial, Outcome};
+pub use load::{Load, Tally, Target};
 pub use server::Server;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

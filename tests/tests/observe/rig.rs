@@ -1,7 +1,6 @@
 //! A lab with an agent on its first node, and ways to question it.
 
 use std::{
-    io::{Read, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
     process::Command,
 };
@@ -10,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nodeport_lab::{wait::PATIENCE, *};
 use serde_json::Value;
 
-pub const LISTEN_PORT: u16 = 10286;
+pub const LISTEN_PORT: u16 = Agent::LISTEN_PORT;
 
 pub struct Rig {
     pub agent: Agent,
@@ -99,14 +98,7 @@ impl Rig {
 
     /// The status and body of an HTTP answer.
     pub fn get(&self, port: u16, path: &str) -> Result<(u16, String)> {
-        let (mut stream, mut answer) = (self.connect(port)?, String::new());
-        stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: node\r\n\r\n").as_bytes())?;
-        stream.read_to_string(&mut answer)?;
-        let (head, body) = answer.split_once("\r\n\r\n").context("no HTTP answer")?;
-        Ok((
-            head.split(' ').nth(1).context("no status")?.parse()?,
-            body.to_owned(),
-        ))
+        traffic::http::get(&self.lab.client.namespace, self.address(port), path)
     }
 
     pub fn wait_for_code(&self, path: &str, wanted: u16) -> Result<String> {
@@ -120,13 +112,7 @@ impl Rig {
     /// `series` is the name, without `nodeport_`, and the labels.
     pub fn wait_for_metric(&self, series: &str, is_right: impl Fn(f64) -> bool) -> Result<()> {
         eventually(&format!("{series} is right"), || {
-            let (_, page) = self.get(LISTEN_PORT, "/metrics")?;
-            let value = page
-                .lines()
-                .find_map(|line| line.strip_prefix(&format!("nodeport_{series} ")));
-            let value = value
-                .with_context(|| format!("it is not in {page}"))?
-                .parse()?;
+            let value = self.agent.metric(series)?;
             ensure!(is_right(value), "it is {value}");
             Ok(())
         })
