@@ -9,6 +9,7 @@ mod process;
 mod root;
 mod run;
 mod setup;
+mod soak;
 mod static_link;
 mod test;
 
@@ -45,6 +46,11 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Churn Services, kill agents and restart the API server under traffic, then check the maps
+    Soak(soak::Options),
+    /// The part of `soak` that needs root
+    #[command(hide = true)]
+    SoakAsRoot(soak::Options),
     /// The part of `run` that needs root
     #[command(hide = true)]
     Demo,
@@ -62,6 +68,8 @@ impl Task {
             Self::Run { arguments } => run::agent_on_this_host(&arguments),
             Self::Demo => demo::run(),
             Self::Bench { arguments } => run::bench(&arguments),
+            Self::Soak(_) => run::soak(),
+            Self::SoakAsRoot(options) => soak::run(&options),
             Self::Dist => dist::run(),
             Self::Manifest => deploy::write_manifests(),
             Self::Lint => test::lint(),

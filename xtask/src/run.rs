@@ -1,4 +1,4 @@
-//! `cargo xtask run` and `cargo xtask bench`: build as the user, then hand over to root.
+//! `cargo xtask run`, `soak` and `bench`: build as the user, then hand over to root.
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::Command};
 
@@ -7,9 +7,19 @@ use anyhow::{Context, Result};
 use crate::{cargo, root, setup};
 
 pub fn demo() -> Result<()> {
+    hand_over(&mut task_in_lab("demo")?)
+}
+
+/// Passes on this process's own options.
+pub fn soak() -> Result<()> {
+    hand_over(task_in_lab("soak-as-root")?.args(env::args_os().skip(2)))
+}
+
+fn task_in_lab(task: &str) -> Result<Command> {
     setup::lab()?;
-    let mut demo = root::lab_command(env::current_exe()?, &cargo::nodeport_to_run()?)?;
-    hand_over(demo.arg("demo"))
+    let mut xtask = root::lab_command(env::current_exe()?, &cargo::nodeport_to_run()?)?;
+    xtask.arg(task);
+    Ok(xtask)
 }
 
 pub fn agent_on_this_host(arguments: &[OsString]) -> Result<()> {
