@@ -163,9 +163,9 @@ impl Crowd {
     fn data(&self, number: u32, payload: &[u8]) -> Packet {
         let mut packet = Packet::new(Protocol::Tcp, self.address(number), self.target);
         packet.segment = Some(Segment {
-            syn: false,
             sequence: 1,
             acknowledgement: Some(self.expected[number as usize]),
+            ..Segment::default()
         });
         packet.carrying(payload)
     }

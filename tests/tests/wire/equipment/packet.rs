@@ -22,6 +22,7 @@ pub struct Packet {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segment {
     pub syn: bool,
+    pub reset: bool,
     pub sequence: u32,
     pub acknowledgement: Option<u32>,
 }
@@ -91,6 +92,7 @@ impl Packet {
             Some(segment) => {
                 let mut tcp = TcpHeader::new(from, to, segment.sequence, u16::MAX);
                 tcp.syn = segment.syn;
+                tcp.rst = segment.reset;
                 tcp.ack = segment.acknowledgement.is_some();
                 tcp.acknowledgment_number = segment.acknowledgement.unwrap_or(0);
                 builder.tcp_header(tcp).write(&mut bytes, &self.payload)?;
@@ -110,6 +112,7 @@ impl Packet {
             TransportSlice::Tcp(tcp) => {
                 let segment = Segment {
                     syn: tcp.syn(),
+                    reset: tcp.rst(),
                     sequence: tcp.sequence_number(),
                     acknowledgement: tcp.ack().then(|| tcp.acknowledgment_number()),
                 };

@@ -1,0 +1,90 @@
+//! Established flows up to the limits, and past them.
+
+use anyhow::{Result, ensure};
+use nodeport_common::Reason;
+use nodeport_lab::{rig::Rig, *};
+
+use crate::{
+    crowd::{Crowd, batches},
+    setup::*,
+};
+
+const DEFAULT_FLOWS: u32 = 262_144;
+const SOURCE_PORTS: u32 = 65_536 - 1024;
+const NO_EXPIRY: [&str; 2] = ["--udp-stream-timeout", "1h"];
+
+fn established(rig: &Rig) -> Result<(u64, u64)> {
+    table(&rig.agent.status()?, "flows")
+}
+
+#[test]
+fn the_default_table_holds_its_flows_refuses_more_and_can_grow_while_full() -> Result<()> {
+    let rig = start(Mode::Tc, &NO_EXPIRY)?;
+    Crowd::prepare(&rig)?;
+    Crowd::shield(&rig.node().pods[0])?;
+    let requests = Crowd::calling(&rig, Protocol::Udp, Rig::LOCAL_PORT)?;
+    let replies = Crowd::answered(&rig)?;
+    let full = u64::from(DEFAULT_FLOWS);
+    let roll = |flows: &str| {
+        let flags = [NO_EXPIRY, ["--max-flows", flows]].concat();
+        stand_by(&rig, &tools::nodeport()?, &flags)?.succeed(&rig)
+    };
+
+    Load::on(every_route(&rig)).only_held_flows().survives(|_| {
+        for batch in batches(0..DEFAULT_FLOWS + 1_000) {
+            for crowd in [&requests, &replies, &requests] {
+                crowd.send(batch.clone())?;
+            }
+        }
+        let status = rig.agent.status()?;
+        ensure!(table(&status, "flows")? == (full, full), "{status}");
+        ensure!(findings(&status, "table-full")[0].contains("--max-flows"));
+        println!(
+            "full, the table takes {} bytes",
+            show(&rig, "map", "flows")?["bytes_memlock"]
+        );
+        rig.each(&Protocol::ALL, |path| {
+            rig.counting(Reason::TableFull, 1, || {
+                let outcome = path.dial().ask()?;
+                ensure!(outcome == Outcome::Refused, "{outcome:?}");
+                Ok(())
+            })
+        })?;
+
+        roll("1000")?;
+        wait_for_log(&rig.agent, "too low for the live flows")?;
+        roll("300000")?;
+        wait_for_table_size(&rig, 300_000)?;
+        let moved = established(&rig)?;
+        ensure!(moved == (full, 300_000), "{moved:?}");
+        rig.each(&Protocol::ALL, |path| path.open().map(drop))
+    })
+}
+
+#[test]
+fn flows_past_the_last_source_port_are_counted_and_evict_none() -> Result<()> {
+    let rig = start(Mode::Xdp, &NO_EXPIRY)?;
+    Crowd::prepare(&rig)?;
+    let crowd = Crowd::calling(&rig, Protocol::Udp, Rig::REMOTE_PORT)?;
+    let paths = rig.paths(&[Protocol::Udp]).into_iter();
+    let (crowded, others): (Vec<_>, Vec<_>) =
+        paths.partition(|path| !path.is_local && path.family == Family::V4);
+    let mut first = crowded[0].open()?;
+    let peer = crowded[0].ask(&mut first)?.peer;
+
+    for batch in batches(0..SOURCE_PORTS + 500) {
+        for _ in 0..2 {
+            crowd.send(batch.clone())?;
+            // The server answers in order, so it has then answered the batch.
+            ensure!(crowded[0].ask(&mut first)?.peer == peer);
+        }
+    }
+    let (flows, _) = established(&rig)?;
+    println!("{flows} flows to one backend");
+    ensure!(flows > u64::from(SOURCE_PORTS) * 99 / 100 && flows <= u64::from(SOURCE_PORTS));
+
+    rig.counting(Reason::NoSourcePort, 1, || crowd.send(100_000..100_100))?;
+    ensure!(established(&rig)?.0 == flows, "a flow was evicted");
+    ensure!(crowded[0].ask(&mut first)?.peer == peer);
+    others.iter().try_for_each(|path| path.open().map(drop))
+}

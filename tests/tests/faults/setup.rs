@@ -1,0 +1,137 @@
+//! What the scenarios share.
+
+use std::{path::Path, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use nodeport_lab::{rig::Rig, *};
+use serde_json::Value;
+
+/// Fed by manifests, with its agent running.
+pub fn start(mode: Mode, flags: &[&str]) -> Result<Rig> {
+    let options = LabOptions {
+        feed: Feed::Manifests,
+        ..LabOptions::default()
+    };
+    let rig = Rig::new(mode, options)?;
+    rig.agent.start(flags)?;
+    Ok(rig)
+}
+
+/// From outside, from a pod and from the node itself, so that every route is taken.
+pub fn every_route(rig: &Rig) -> Vec<Target<'_>> {
+    let callers: [&Host; 3] = [&rig.client, &rig.node().pods[1], rig.node()];
+    let paths = rig.paths(&Protocol::ALL).into_iter();
+    paths
+        .flat_map(|path| callers.map(|caller| path.by(caller).into()))
+        .collect()
+}
+
+/// The rig's `nodeport run`, by another binary.
+pub fn run_command(rig: &Rig, binary: &Path, flags: &[&str]) -> Result<Command> {
+    let mut command = rig.node().namespace.command(binary)?;
+    command.args(rig.agent.run_command(flags)?.get_args());
+    Ok(command)
+}
+
+/// Starts a second agent, and waits until it says what a DaemonSet's roll waits for.
+pub fn stand_by(rig: &Rig, binary: &Path, flags: &[&str]) -> Result<Standby> {
+    let name = format!("standby-{}", rig.fresh_node_port());
+    let socket = format!("{}/{name}.sock", Sandbox::DIR);
+    let mut command = run_command(rig, binary, flags)?;
+    command.args(["--probe-socket", &socket]);
+    let mut process = rig.node().namespace.spawn(&name, command)?;
+    process.wait_until(|_| {
+        let probe = ["probe", "ready", "--probe-socket", &socket];
+        let answer = rig.agent.command(&probe)?.read()?;
+        ensure!(answer.contains("without the lock"), "{answer}");
+        Ok(())
+    })?;
+    Ok(Standby { process, socket })
+}
+
+pub struct Standby {
+    pub process: Process,
+    /// As processes in the sandbox name it.
+    pub socket: String,
+}
+
+impl Standby {
+    /// Stops the rig's agent, and becomes it.
+    pub fn succeed(self, rig: &Rig) -> Result<()> {
+        ensure!(rig.agent.stop()?.success());
+        rig.agent.adopt(self.process);
+        rig.agent.wait_until_ready()
+    }
+}
+
+/// The one line with which a command must refuse to do its job.
+pub fn refusal(mut command: Command) -> Result<String> {
+    let output = command.output()?;
+    let printed = String::from_utf8(output.stderr)?;
+    let is_refusal = output.status.code() == Some(2) && printed.lines().count() == 1;
+    ensure!(is_refusal, "{}: {printed}", output.status);
+    Ok(printed)
+}
+
+/// What bpftool tells of a pinned `map`, `prog` or `link`.
+pub fn show(rig: &Rig, kind: &str, pin: &str) -> Result<Value> {
+    let pin = rig.agent.pin_dir().join(pin);
+    let line = format!("bpftool --json {kind} show pinned {}", pin.display());
+    Ok(serde_json::from_str(&rig.node().namespace.run(&line)?)?)
+}
+
+/// Pins an empty hash map like the one that was shown, but for its size.
+pub fn create_like(rig: &Rig, shown: &Value, pin: &str, entries: u32) -> Result<()> {
+    let line = format!(
+        "bpftool map create {} type hash key {} value {} entries {entries} flags {} name {pin}",
+        rig.agent.pin_dir().join(pin).display(),
+        shown["bytes_key"],
+        shown["bytes_value"],
+        shown["flags"]
+    );
+    rig.node().namespace.run(&line).map(drop)
+}
+
+/// How much of a table is used, and its capacity, by `status`.
+pub fn table(status: &Value, name: &str) -> Result<(u64, u64)> {
+    let mut tables = status["tables"].as_array().into_iter().flatten();
+    let table = tables.find(|table| table["table"] == name);
+    let numbers = table.and_then(|table| table["used"].as_u64().zip(table["capacity"].as_u64()));
+    numbers.with_context(|| format!("no {name} table in {status}"))
+}
+
+/// The messages of one kind of finding.
+pub fn findings<'a>(status: &'a Value, kind: &str) -> Vec<&'a str> {
+    let findings = status["findings"].as_array().into_iter().flatten();
+    findings
+        .filter(|finding| finding["kind"] == kind)
+        .filter_map(|finding| finding["message"].as_str())
+        .collect()
+}
+
+pub fn wait_for_finding(agent: &Agent, kind: &str, text: &str) -> Result<()> {
+    eventually(&format!("status finds {kind} with {text:?}"), || {
+        let status = agent.status()?;
+        let messages = findings(&status, kind);
+        let is_found = messages.iter().any(|message| message.contains(text));
+        ensure!(is_found, "{}", status["findings"]);
+        Ok(())
+    })
+}
+
+/// Waits until a resize has ended in a table for this many flows.
+pub fn wait_for_table_size(rig: &Rig, flows: u64) -> Result<()> {
+    wait::within(3 * wait::PATIENCE, "the table has its size", || {
+        let entries = &show(rig, "map", "flows")?["max_entries"];
+        ensure!(*entries == 2 * flows, "it has {entries} entries");
+        Ok(())
+    })
+}
+
+pub fn wait_for_log(agent: &Agent, text: &str) -> Result<()> {
+    eventually(&format!("the log has {text:?}"), || {
+        let log = agent.log()?;
+        ensure!(log.contains(text), "{log}");
+        Ok(())
+    })
+}
