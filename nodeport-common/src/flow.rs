@@ -9,6 +9,10 @@ pub const RECHECK_PERIOD: Ticks = Ticks::from_secs(2);
 pub const CURRENT_TABLE: u32 = 0;
 pub const PREVIOUS_TABLE: u32 = 1;
 
+pub const TUPLE_WORDS: usize = size_of::<Tuple>() / 8;
+pub const SHORTCUT_FLOW_WORDS: usize = core::mem::offset_of!(Flow, generation) / 8;
+const _: () = assert!(size_of::<Shortcut>() == 128);
+
 stored! {
     #[repr(u8)]
     pub enum Route {
@@ -22,6 +26,8 @@ stored! {
         Masquerade,
         /// Finishes, at egress, a packet of a direct flow that had to cross the stack.
         Detour,
+        /// Somebody else's, to be left alone. Only a [`Shortcut`] has this route.
+        Foreign,
     }
 
     #[repr(u8)]
@@ -77,27 +83,41 @@ stored! {
         /// The translated tuple. Reversed, it is the key of the other direction, `side` included.
         pub to: Tuple,
         pub hop: Hop,
-        /// The network generation that `hop` and `arrival` were checked in; zero if they were not.
-        pub generation: u32,
         /// The last visit to the slow path, which is also the last packet to within a recheck period.
         pub checked: Tick,
         /// The device that this direction's packets come in by.
         pub arrival: u32,
-        /// The last TCP acknowledgement or SCTP tag. While `Answered`, the sequence to acknowledge.
-        pub acknowledged: u32,
         /// The Service revision that last vouched for the backend.
         pub revision: u32,
         pub slot: u32,
-        pub created: Tick,
         pub route: Route,
         pub direction: Direction,
         pub state: State,
-        pub closed: bool,
         /// A stack flow whose source is also translated, by a `Masquerade` flow.
         pub masquerade: bool,
+        /// The network generation that `hop` and `arrival` were checked in; zero if they were not.
+        pub generation: u32,
+        /// The last TCP acknowledgement or SCTP tag. While `Answered`, the sequence to acknowledge.
+        pub acknowledged: u32,
+        pub created: Tick,
+        pub closed: bool,
         /// The client is this node or one of its pods.
         pub internal: bool,
         pub reserved: [u8; 2],
+    }
+
+    /// A busy flow's entry, copied to where it is cheaper to find. It fills two cache lines. These
+    /// are plain words because two CPUs may have written parts of them.
+    #[repr(C)]
+    pub struct Shortcut {
+        /// A [`Tuple`]. The last word is zero in a free shortcut.
+        pub key: [u64; TUPLE_WORDS],
+        /// A [`Flow`], up to its generation.
+        pub flow: [u64; SHORTCUT_FLOW_WORDS],
+        /// The generation, xor a hash of the words above: a mix of two writes is of no generation.
+        pub seal: u32,
+        /// Newer than the flow's own, and written back when the shortcut goes. Zero for none.
+        pub acknowledged: u32,
     }
 
     /// Somebody else's flow, stored under its reply tuple so that ours keep clear of it.

@@ -8,6 +8,7 @@ use crate::{
     hook::Hook,
     hop, interest,
     maps::{Entries, PENDING, Values},
+    shortcut,
     socket::{self, Socket},
     tables::{self, Table},
     work::{Decision, Work},
@@ -77,6 +78,10 @@ pub fn insert<H: Hook>(hook: H, mut work: Work) -> Decision {
         return work.drop(Reason::NoSourcePort);
     }
     work.flow.to.source_port = work.twin_key.destination_port;
+    if work.packet.is_udp() {
+        // The other protocols' answers are not routine, and so remove an old shortcut themselves.
+        shortcut::forget(&work.twin_key);
+    }
     if PENDING.put_new(&work.packet.tuple, &work.flow) {
         return Decision::Forward;
     }
@@ -142,13 +147,11 @@ pub extern "C" fn nodeport_try_port(attempt: u32) -> u32 {
     {
         return 0;
     }
-    // On a busy backend this saves the pending table from inserts that evict and are then undone.
-    if attempt != 0 && tables::is_established(key) {
+    // On a busy backend, looking first saves inserts that fail, or that evict and are then undone.
+    if attempt != 0 && (!make_vacant(key, attempt) || tables::is_established(key)) {
         return 0;
     }
-    if !(PENDING.put_new(key, &work.twin)
-        || (evict(key, attempt) && PENDING.put_new(key, &work.twin)))
-    {
+    if !PENDING.put_new(key, &work.twin) {
         return 0;
     }
     // Checked after the insert, so that a flow being promoted is met in one table or the other.
@@ -160,11 +163,14 @@ pub extern "C" fn nodeport_try_port(attempt: u32) -> u32 {
 }
 
 #[inline(always)]
-fn evict(key: &Tuple, attempt: u32) -> bool {
-    let may_take = PENDING.find(key).is_none_or(|holder| match holder.closed {
+fn make_vacant(key: &Tuple, attempt: u32) -> bool {
+    let Some(holder) = PENDING.find(key) else {
+        return true;
+    };
+    let may_take = match holder.closed {
         true => attempt >= TAKE_CLOSED_FROM,
         false => attempt >= TAKE_UNCONFIRMED_FROM && !holder.is_confirmed(),
-    });
+    };
     if may_take {
         PENDING.delete(key);
     }

@@ -1,22 +1,20 @@
 //! The time, as cheaply as the kernel can tell it.
 
-use aya_ebpf::{
-    Global,
-    helpers::{bpf_ktime_get_coarse_ns, bpf_ktime_get_ns},
-};
+use aya_ebpf::helpers::{bpf_jiffies64, bpf_ktime_get_ns};
 use nodeport_common::Tick;
 
-/// Cleared by the loader before Linux 5.11. The verifier never visits the branch not taken.
-#[unsafe(no_mangle)]
-static HAS_COARSE_CLOCK: Global<u8> = Global::new(1);
+use crate::work::Work;
 
+/// Brings `work.now` up to date. The verifier turns the first helper into one load, so the clock
+/// itself is read only once in each of the kernel's ticks.
 #[inline(always)]
-pub fn now() -> Tick {
-    if HAS_COARSE_CLOCK.load() == 0 {
-        return Tick::from_nanos(precise_nanos());
-    }
+pub fn update(mut work: Work) {
     // SAFETY: the helper takes no arguments.
-    Tick::from_nanos(unsafe { bpf_ktime_get_coarse_ns() })
+    let jiffies = unsafe { bpf_jiffies64() };
+    if jiffies != work.jiffies {
+        work.jiffies = jiffies;
+        work.now = Tick::from_nanos(precise_nanos());
+    }
 }
 
 #[inline(always)]

@@ -29,11 +29,19 @@ pub fn is_expected(now: Tick, reply: &Tuple) -> bool {
     .is_some()
 }
 
+/// Whether the packet belongs to a recorded flow, in either direction.
+#[inline(never)]
+pub fn is_recorded(work: Work) -> bool {
+    let tuple = &work.packet.tuple;
+    is_expected(work.now, tuple) || is_expected(work.now, &tuple.reversed())
+}
+
 #[inline(always)]
 fn live_record<'run>(now: Tick, key: &Tuple) -> Option<&'run mut ForeignFlow> {
     FOREIGN
         .find(key)
-        .filter(|record| now.is_within(record.lifetime, record.seen))
+        // A shortcut hides packets for up to a recheck period.
+        .filter(|record| now.is_within(Ticks(record.lifetime.0 + RECHECK_PERIOD.0), record.seen))
 }
 
 #[inline(never)]

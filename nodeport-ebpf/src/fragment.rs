@@ -3,7 +3,6 @@
 use nodeport_common::{Datagram, DatagramKey, PacketKind, Reason, Ticks};
 
 use crate::{
-    clock,
     hook::Hook,
     maps::{ADDRESSES, Entries, FRAGMENTS, Values},
     parse::Parsed,
@@ -31,8 +30,7 @@ pub fn complete<H: Hook>(mut work: Work) -> Parsed {
         PacketKind::FirstFragment => remember(work, false),
         PacketKind::LaterFragment => {
             let first = FRAGMENTS.find(&key(&work.packet));
-            let Some(first) = first.filter(|first| clock::now().is_within(LIFETIME, first.seen))
-            else {
+            let Some(first) = first.filter(|first| work.now.is_within(LIFETIME, first.seen)) else {
                 if !H::IS_EGRESS && ADDRESSES.has(&work.packet.tuple.destination) {
                     report::count(Reason::EarlyFragment);
                 }
@@ -50,7 +48,7 @@ pub fn complete<H: Hook>(mut work: Work) -> Parsed {
 pub fn remember(work: Work, detoured: bool) {
     let datagram = Datagram {
         ports: work.packet.tuple.ports(),
-        seen: clock::now(),
+        seen: work.now,
         detoured,
         reserved: [0; 3],
     };

@@ -4,7 +4,7 @@ use core::ffi::c_void;
 
 use nodeport_common::{Family, Flow, Side, Verdict};
 
-use crate::{parse::Parsed, work::Work};
+use crate::{interest::Ends, parse::Parsed, work::Work};
 
 /// The length of an Ethernet header.
 pub const ETHERNET: u32 = 14;
@@ -32,7 +32,7 @@ pub trait Hook: Copy {
     /// Parses what is not plain TCP or UDP in the linear area.
     fn parse_unusual(self, work: Work, family: Family) -> Parsed;
     /// Whether one of our hooks has already done what this one would.
-    fn is_translated(self, work: Work) -> bool;
+    fn is_translated(self, ends: Ends) -> bool;
     /// Translates the packet and sends it on. Returns what was done, and the program's return value.
     fn forward(self, work: Work, flow: &Flow) -> (Verdict, i32);
 

@@ -1,7 +1,7 @@
 //! The maps, under the names that they are pinned by.
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
     macros::btf_map,
 };
@@ -17,6 +17,7 @@ pub type Prefixes<V> = LpmTrie<ScopedAddress, V, 65_536>;
 
 const FRONTENDS: usize = MAX_FRONTENDS as usize;
 pub const PROBE_CELLS_LOG2: u32 = 12;
+pub const SHORTCUTS_LOG2: u32 = 13;
 
 #[btf_map(name = "settings")]
 pub static SETTINGS: Array<Settings, 1> = Array::new();
@@ -57,6 +58,10 @@ pub static FLOWS_FULL: Array<u32, 1> = Array::new();
 /// Unconfirmed and closed flows, which a flood can evict but which cannot evict established ones.
 #[btf_map(name = "pending")]
 pub static PENDING: LruHashMap<Tuple, Flow, 131_072> = LruHashMap::new();
+/// The flag makes the values start on a page, so that no two share a cache line.
+#[btf_map(name = "shortcuts")]
+pub static SHORTCUTS: Array<Shortcut, { 1 << SHORTCUTS_LOG2 }, { BPF_F_MMAPABLE as usize }> =
+    Array::new();
 #[btf_map(name = "foreign")]
 pub static FOREIGN: LruHashMap<Tuple, ForeignFlow, 65_536> = LruHashMap::new();
 #[btf_map(name = "affinity")]
@@ -135,7 +140,7 @@ macro_rules! hash_map_access {
 
 macro_rules! array_access {
     ($($map:ident),*) => {$(
-        impl<V, const N: usize> Values<u32, V> for $map<V, N> {
+        impl<V, const N: usize, const FLAGS: usize> Values<u32, V> for $map<V, N, FLAGS> {
             #[inline(always)]
             fn pointer(&self, index: &u32) -> Option<*mut V> {
                 self.get_ptr_mut(*index)

@@ -5,7 +5,7 @@
 
 use nodeport_common::{Address, Family, PacketKind, Protocol, Signal};
 
-use crate::{hook::Hook, skb::Skb, work::Work};
+use crate::{hook::Hook, interest::Ends, skb::Skb, work::Work};
 
 const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;
@@ -15,6 +15,10 @@ const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
 const MAX_EXTENSION_HEADERS: u32 = 6;
 const ICMP_HEADER: u32 = 8;
+/// The first byte of a header without options.
+const PLAIN_IPV4: u8 = 0x45;
+/// The offset, and the flag for more fragments.
+const IPV4_FRAGMENT_BITS: u16 = 0x3fff_u16.to_be();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -70,6 +74,30 @@ impl Reader for Copied {
 struct Payload {
     offset: u32,
     protocol: u8,
+}
+
+/// The ends of any packet that can be parsed in place.
+#[inline(always)]
+pub fn glance<H: Hook>(hook: H, family: Family) -> Option<Ends> {
+    let (protocol, source, destination, ports) = match family {
+        Family::IPv4 => {
+            let header = hook.in_place::<[u32; 6]>(H::LINK_HEADER)?;
+            if header[0] as u8 != PLAIN_IPV4 || (header[1] >> 16) as u16 & IPV4_FRAGMENT_BITS != 0 {
+                return None;
+            }
+            (header[2] >> 8, header[3], header[4], header[5])
+        }
+        Family::IPv6 => {
+            let header = hook.in_place::<[u32; 11]>(H::LINK_HEADER)?;
+            (header[1] >> 16, header[5], header[9], header[10])
+        }
+    };
+    let is_plain = protocol as u8 == Protocol::TCP as u8 || protocol as u8 == Protocol::UDP as u8;
+    is_plain.then_some(Ends {
+        source,
+        destination,
+        ports,
+    })
 }
 
 #[inline(always)]
@@ -141,18 +169,16 @@ fn ipv4<R: Reader, const QUOTED: bool>(
     mut work: Work,
     offset: u32,
 ) -> Result<Payload, Parsed> {
-    const PLAIN: u8 = 0x45;
-    const MORE_FRAGMENTS: u16 = 0x2000_u16.to_be();
     const FRAGMENT_OFFSET: u16 = 0x1fff_u16.to_be();
 
     let [first, second, hop_word, source, destination] = *reader.words::<5>(offset)?;
-    let fragment_bits = (second >> 16) as u16 & (MORE_FRAGMENTS | FRAGMENT_OFFSET);
-    if R::PLAIN_ONLY && (first as u8 != PLAIN || fragment_bits != 0) {
+    let fragment_bits = (second >> 16) as u16 & IPV4_FRAGMENT_BITS;
+    if R::PLAIN_ONLY && (first as u8 != PLAIN_IPV4 || fragment_bits != 0) {
         return Err(Parsed::Unusual);
     }
     let option_words = match R::PLAIN_ONLY {
         true => 0,
-        false => u32::from((first as u8).wrapping_sub(PLAIN)),
+        false => u32::from((first as u8).wrapping_sub(PLAIN_IPV4)),
     };
     if option_words > 10 {
         return Err(Parsed::Foreign);

@@ -5,12 +5,14 @@ use nodeport_common::{
 };
 
 use crate::{
-    admit, backend, checksum, clock, detour, foreign,
+    admit, backend, checksum, claim, clock, detour, foreign,
     hook::Hook,
-    hop, interest,
+    hop,
+    interest::{self, Ends},
     maps::{NETWORK, Values},
     parse::{self, Parsed},
     report,
+    shortcut::Place,
     tables::{self, Table},
     tracking::{self, Resumed},
     work::{Decision, Work},
@@ -25,24 +27,27 @@ pub fn process<H: Hook>(hook: H) -> i32 {
         return H::NEXT;
     };
     work.network = *network;
-    work.now = clock::now();
     work.arrival = hook.arrival();
     work.reason = Reason::None;
 
-    let established = tables::established(&work.packet.tuple);
-    let (verdict, action) = match established {
-        Some(flow) if H::IS_XDP && !matches!(flow.route, Route::Direct) => return H::NEXT,
-        Some(flow) if is_routine(work, flow) => {
-            if !work.packet.is_udp() {
-                flow.acknowledged = work.packet.acknowledgement;
+    let Some(place) = Place::of(&work.packet.tuple) else {
+        return H::NEXT;
+    };
+
+    let decision = match by_shortcut::<H>(work, place).or_else(|| by_table::<H>(work, place)) {
+        Some(decision) => decision,
+        None => {
+            let decision = decide(hook, work);
+            if !H::IS_XDP && decision == Decision::Pass {
+                offer_foreign_shortcut(work, place);
             }
-            forward(hook, work, flow)
+            decision
         }
-        _ => match decide(hook, work) {
-            Decision::Forward => forward(hook, work, &work.flow),
-            Decision::Drop => (Verdict::Dropped, H::DROP),
-            Decision::Pass => (Verdict::Passed, H::NEXT),
-        },
+    };
+    let (verdict, action) = match decision {
+        Decision::Forward => forward(hook, work, &work.flow),
+        Decision::Drop => (Verdict::Dropped, H::DROP),
+        Decision::Pass => (Verdict::Passed, H::NEXT),
     };
     if !H::IS_XDP && !matches!(work.reason, Reason::None) {
         report::exception(hook, work, verdict);
@@ -53,15 +58,105 @@ pub fn process<H: Hook>(hook: H) -> i32 {
 #[inline(always)]
 fn relevant_packet<H: Hook>(hook: H) -> Option<Work> {
     let family = hook.family()?;
+    // Most packets are other people's, and leave here without having written anything.
+    if parse::glance(hook, family).is_some_and(|ends| !is_relevant(hook, ends)) {
+        return None;
+    }
     let work = Work::of_this_cpu()?;
-    let parsed = match parse::parse(hook, parse::InPlace(hook), work, family) {
-        Parsed::Unusual => hook.parse_unusual(work, family),
-        parsed => parsed,
+    clock::update(work);
+    let is_ours = match parse::parse(hook, parse::InPlace(hook), work, family) {
+        Parsed::Complete => true,
+        Parsed::Foreign => false,
+        Parsed::Unusual => {
+            hook.parse_unusual(work, family) == Parsed::Complete
+                && is_relevant(hook, Ends::of(&work.packet.tuple))
+        }
     };
-    let is_relevant = parsed == Parsed::Complete
-        && interest::concerns_us::<H>(&work.packet.tuple)
-        && !hook.is_translated(work);
-    is_relevant.then_some(work)
+    is_ours.then_some(work)
+}
+
+#[inline(always)]
+fn is_relevant<H: Hook>(hook: H, ends: Ends) -> bool {
+    interest::concerns_us::<H>(ends) && !hook.is_translated(ends)
+}
+
+#[inline(always)]
+fn by_shortcut<H: Hook>(work: Work, place: Place) -> Option<Decision> {
+    if !place.holds(&work.packet.tuple) {
+        return None;
+    }
+    place.load(work);
+    if matches!(work.flow.route, Route::Foreign) {
+        if is_fresh(work, &work.flow) && may_pass_unseen(work) {
+            return Some(Decision::Pass);
+        }
+    } else if is_routine(work, &work.flow) {
+        if is_for_tc::<H>(&work.flow) {
+            return Some(Decision::Pass);
+        }
+        if !work.packet.is_udp() {
+            place.acknowledge(work.packet.acknowledgement);
+        }
+        return Some(Decision::Forward);
+    }
+    place.vacate();
+    None
+}
+
+#[inline(always)]
+fn by_table<H: Hook>(mut work: Work, place: Place) -> Option<Decision> {
+    if !matches!(work.packet.signal, Signal::Data) {
+        return None;
+    }
+    let flow = tables::established(&work.packet.tuple)?;
+    if is_for_tc::<H>(flow) {
+        return Some(Decision::Pass);
+    }
+    work.flow = *flow;
+    if !is_routine(work, &work.flow) {
+        return None;
+    }
+    if !work.packet.is_udp() {
+        flow.acknowledged = work.packet.acknowledgement;
+    }
+    if place.is_free(work.now) {
+        place.store(work);
+    }
+    Some(Decision::Forward)
+}
+
+/// Traffic to and from backends that does not use a node port is common, and would otherwise miss
+/// in every table at every hook.
+#[inline(always)]
+fn offer_foreign_shortcut(work: Work, place: Place) {
+    if matches!(work.reason, Reason::None)
+        && work.table == Table::None
+        && may_pass_unseen(work)
+        && place.is_free(work.now)
+        && foreign::is_recorded(work)
+    {
+        claim::start_flow(work, Route::Foreign);
+        place.store(work);
+    }
+}
+
+/// Whether a packet of somebody else's flow can neither end it nor start one of ours.
+#[inline(always)]
+fn may_pass_unseen(work: Work) -> bool {
+    matches!(work.packet.signal, Signal::Data)
+        && !interest::may_be_node_port(work.packet.tuple.destination_port)
+}
+
+#[inline(always)]
+fn is_for_tc<H: Hook>(flow: &Flow) -> bool {
+    H::IS_XDP && !matches!(flow.route, Route::Direct)
+}
+
+#[inline(always)]
+fn is_fresh(work: Work, flow: &Flow) -> bool {
+    flow.generation == work.network.generation
+        && flow.arrival == work.arrival
+        && work.now.is_within(RECHECK_PERIOD, flow.checked)
 }
 
 /// Whether the entry alone says all that there is to do: the fast path.
@@ -75,9 +170,7 @@ fn is_routine(work: Work, flow: &Flow) -> bool {
         && packet.wire_length <= flow.hop.mtu.into()
         && checksum::fold(packet.header_sum) == 0xffff
         && matches!(flow.state, State::Established)
-        && flow.generation == work.network.generation
-        && flow.arrival == work.arrival
-        && work.now.is_within(RECHECK_PERIOD, flow.checked)
+        && is_fresh(work, flow)
         && !(packet.is_udp() && backend::has_changed(flow))
 }
 
@@ -101,7 +194,7 @@ fn decide<H: Hook>(hook: H, work: Work) -> Decision {
     tables::load_flow(work);
     let resumed = match work.table {
         Table::None => Resumed::Gone,
-        _ if H::IS_XDP && !matches!(work.flow.route, Route::Direct) => return Decision::Pass,
+        _ if is_for_tc::<H>(&work.flow) => return Decision::Pass,
         _ => tracking::resume(hook, work),
     };
     let decision = match resumed {

@@ -38,21 +38,28 @@ pub fn translate(skb: Skb, work: Work, flow: &Flow, network_offset: u32) -> bool
     if !write_network(skb, work, network_offset, ends, addresses, takes_hop(flow)) {
         return false;
     }
-    let (checksum_offset, flags) = match packet.tuple.protocol {
-        _ if matches!(packet.kind, PacketKind::LaterFragment) => return true,
-        Protocol::SCTP => return sctp::translate_ports(skb, work, flow, network_offset),
-        Protocol::TCP => (packet.transport_offset + TCP_CHECKSUM, 0),
-        Protocol::UDP => (packet.transport_offset + UDP_CHECKSUM, BPF_F_MARK_MANGLED_0),
+    match packet.tuple.protocol {
+        _ if matches!(packet.kind, PacketKind::LaterFragment) => true,
+        Protocol::SCTP => sctp::translate_ports(skb, work, flow, network_offset),
+        _ => {
+            patch_transport_checksum(skb, work, flow, addresses)
+                && skb.store(packet.transport_offset, &flow.to.ports())
+        }
+    }
+}
+
+/// Of TCP or UDP.
+#[inline(always)]
+pub fn patch_transport_checksum(skb: Skb, work: Work, flow: &Flow, addresses: Delta) -> bool {
+    let packet = &work.packet;
+    let (offset, flags) = match packet.is_udp() {
+        true => (packet.transport_offset + UDP_CHECKSUM, BPF_F_MARK_MANGLED_0),
+        false => (packet.transport_offset + TCP_CHECKSUM, 0),
     };
     // Two calls, because a checksum that the device has yet to finish covers only the addresses.
-    let ports = flow.to.ports();
-    skb.patch_checksum(checksum_offset, addresses, flags | BPF_F_PSEUDO_HDR)
-        && skb.patch_checksum(
-            checksum_offset,
-            Delta::of_word(packet.tuple.ports(), ports),
-            flags,
-        )
-        && skb.store(packet.transport_offset, &ports)
+    let ports = Delta::of_word(packet.tuple.ports(), flow.to.ports());
+    skb.patch_checksum(offset, addresses, flags | BPF_F_PSEUDO_HDR)
+        && skb.patch_checksum(offset, ports, flags)
 }
 
 #[inline(always)]

@@ -15,8 +15,9 @@ use crate::{
     fragment,
     hook::{ETHERNET, Hook, context_field, family_of_ethertype},
     hop::{self, Gateway},
+    interest::Ends,
     parse::{self, Parsed},
-    rewrite, stamp,
+    plain, rewrite, stamp,
     work::Work,
 };
 
@@ -63,6 +64,13 @@ impl Skb {
     pub fn patch_checksum(self, offset: u32, delta: Delta, flags: u32) -> bool {
         // SAFETY: the helper takes no pointer but the context.
         unsafe { bpf_l4_csum_replace(self.0, offset, 0, delta.folded().into(), flags.into()) == 0 }
+    }
+
+    /// Corrects the sum of the whole packet, where the device has supplied one.
+    #[inline(always)]
+    pub fn add_to_sum(self, delta: Delta) {
+        // SAFETY: the helper takes no pointer but the context.
+        unsafe { bpf_csum_update(self.0, delta.folded().into()) };
     }
 
     #[inline(always)]
@@ -178,27 +186,30 @@ impl<const EGRESS: bool, const LINK_HEADER: u32> Hook for Tc<EGRESS, LINK_HEADER
     }
 
     #[inline(always)]
-    fn is_translated(self, work: Work) -> bool {
-        stamp::is_done::<EGRESS>(self.0, &work.packet.tuple)
+    fn is_translated(self, ends: Ends) -> bool {
+        stamp::is_done::<EGRESS>(self.0, ends)
     }
 
     #[inline(always)]
     fn forward(self, work: Work, flow: &Flow) -> (Verdict, i32) {
         let skb = self.0;
         let (transmit, ifindex) = (flow.hop.transmit, flow.hop.ifindex);
-        if !rewrite::translate(skb, work, flow, LINK_HEADER) {
+        let is_redirected = !EGRESS && !matches!(transmit, Transmit::Continue | Transmit::Detour);
+        let needs_link_header = is_redirected && !matches!(transmit, Transmit::Bare);
+        let is_written =
+            plain::translate(self, skb, work, flow, needs_link_header).unwrap_or_else(|| {
+                rewrite::translate(skb, work, flow, LINK_HEADER)
+                    && (!needs_link_header
+                        || ((LINK_HEADER != 0 || skb.add_link_header())
+                            && skb.store(0, &flow.hop.link_addresses)))
+            });
+        if !is_written {
             return (Verdict::Dropped, Self::DROP);
         }
         stamp::apply::<EGRESS>(skb, flow);
-        if EGRESS || matches!(transmit, Transmit::Continue | Transmit::Detour) {
-            return (Verdict::Translated, Self::NEXT);
-        }
-        let is_framed = matches!(transmit, Transmit::Bare)
-            || ((LINK_HEADER != 0 || skb.add_link_header())
-                && skb.store(0, &flow.hop.link_addresses));
-        match is_framed {
+        match is_redirected {
             true => (Verdict::Redirected, skb.redirect(work, transmit, ifindex)),
-            false => (Verdict::Dropped, Self::DROP),
+            false => (Verdict::Translated, Self::NEXT),
         }
     }
 }

@@ -4,9 +4,10 @@
 //! The mark is the packet's flow hash, which has to change with the tuple anyway; `skb->mark` is the
 //! CNI's. It is a function of the tuple, so it lapses by itself if netfilter translates the packet.
 
-use nodeport_common::{Flow, Route, Transmit, Tuple};
+use nodeport_common::{Flow, Route, Transmit};
 
 use crate::{
+    interest::Ends,
     maps::{SETTINGS, Values},
     skb::Skb,
 };
@@ -15,10 +16,10 @@ use crate::{
 const UNFINISHED: u32 = 1;
 
 #[inline(always)]
-fn finished(tuple: &Tuple) -> u32 {
+fn finished(ends: Ends) -> u32 {
     const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
-    let addresses = u64::from(tuple.source.0[3]) << 32 | u64::from(tuple.destination.0[3]);
-    let mixed = addresses.wrapping_mul(MIX).rotate_left(32) ^ u64::from(tuple.ports());
+    let addresses = u64::from(ends.source) << 32 | u64::from(ends.destination);
+    let mixed = addresses.wrapping_mul(MIX).rotate_left(32) ^ u64::from(ends.ports);
     let secret = SETTINGS
         .find(&0)
         .map_or(0, |settings| settings.stamp_secret);
@@ -26,8 +27,8 @@ fn finished(tuple: &Tuple) -> u32 {
 }
 
 #[inline(always)]
-pub fn is_done<const EGRESS: bool>(skb: Skb, tuple: &Tuple) -> bool {
-    let difference = skb.hash() ^ finished(tuple);
+pub fn is_done<const EGRESS: bool>(skb: Skb, ends: Ends) -> bool {
+    let difference = skb.hash() ^ finished(ends);
     difference == 0 || (!EGRESS && difference == UNFINISHED)
 }
 
@@ -37,5 +38,5 @@ pub fn apply<const EGRESS: bool>(skb: Skb, flow: &Flow) {
         && (flow.masquerade
             || matches!(flow.route, Route::Masquerade)
             || matches!(flow.hop.transmit, Transmit::Detour));
-    skb.set_hash(finished(&flow.to) ^ if needs_egress { UNFINISHED } else { 0 });
+    skb.set_hash(finished(Ends::of(&flow.to)) ^ if needs_egress { UNFINISHED } else { 0 });
 }

@@ -7,6 +7,7 @@ use nodeport_common::{CURRENT_TABLE, Flow, PREVIOUS_TABLE, Tuple};
 
 use crate::{
     maps::{Entries, FLOW_TABLES, FLOWS_FULL, PENDING, Values},
+    shortcut,
     work::Work,
 };
 
@@ -28,6 +29,12 @@ pub fn established<'run>(key: &Tuple) -> Option<&'run mut Flow> {
 #[inline(always)]
 fn previous<'run>(key: &Tuple) -> Option<&'run mut Flow> {
     FLOW_TABLES.get(PREVIOUS_TABLE)?.find(key)
+}
+
+/// Also finds an entry that a resize has yet to move.
+#[inline(always)]
+pub fn any_established<'run>(key: &Tuple) -> Option<&'run mut Flow> {
+    established(key).or_else(|| previous(key))
 }
 
 #[inline(always)]
@@ -75,6 +82,7 @@ pub fn stored_flow<'run>(work: Work) -> Option<&'run mut Flow> {
 
 #[inline(never)]
 fn delete_established(key: &Tuple) {
+    shortcut::forget(key);
     if let Some(table) = FLOW_TABLES.get(PREVIOUS_TABLE) {
         table.delete(key);
     }

@@ -7,6 +7,7 @@ use crate::{
     hook::Hook,
     hop,
     maps::{Entries, PENDING, SETTINGS, Values},
+    shortcut,
     tables::{self, Table},
     work::Work,
 };
@@ -60,8 +61,8 @@ pub fn resume<H: Hook>(hook: H, mut work: Work) -> Resumed {
 
 /// Removes the flow under `packet.tuple` if it has been idle for too long.
 #[inline(always)]
-pub fn expire(mut work: Work) -> bool {
-    work.now = clock::now();
+pub fn expire(work: Work) -> bool {
+    clock::update(work);
     tables::load_flow(work);
     if work.table == Table::None {
         return false;
@@ -81,6 +82,10 @@ pub fn expire(mut work: Work) -> bool {
 #[inline(always)]
 fn load_pair(mut work: Work) -> bool {
     work.twin_key = work.flow.to.reversed();
+    if matches!(work.packet.signal, Signal::Reset) {
+        // It may have the newest acknowledgement, which the reset is checked against.
+        shortcut::forget(&work.twin_key);
+    }
     tables::load_twin(work);
     let is_whole = match (work.twin_table, work.table) {
         (Table::None, Table::Pending) => {

@@ -8,6 +8,7 @@ use nodeport_common::*;
 use crate::{
     hop::{Gateway, RouteQuery},
     maps::{SCRATCH, Values},
+    plain::Headers,
     tables::Table,
 };
 
@@ -64,6 +65,8 @@ impl Packet {
 #[repr(C)]
 pub struct Scratch {
     pub packet: Packet,
+    /// When `now` was read.
+    pub jiffies: u64,
     pub now: Tick,
     pub arrival: u32,
     pub network: Network,
@@ -76,6 +79,7 @@ pub struct Scratch {
     pub twin: Flow,
     pub twin_key: Tuple,
 
+    pub headers: Headers,
     pub service: ServiceKey,
     pub frontend: Frontend,
     pub backend: Endpoint,

@@ -12,6 +12,7 @@ use nodeport_common::{Family, Flow, Side, Transmit, Verdict};
 use crate::{
     checksum::{self, Delta},
     hook::{ETHERNET, Hook, context_field, family_of_ethertype},
+    interest::Ends,
     parse::Parsed,
     rewrite::{self, TCP_CHECKSUM, UDP_CHECKSUM},
     work::{Packet, Work},
@@ -137,7 +138,7 @@ impl Hook for Xdp {
     }
 
     #[inline(always)]
-    fn is_translated(self, _: Work) -> bool {
+    fn is_translated(self, _: Ends) -> bool {
         false
     }
 

@@ -70,6 +70,7 @@ pub fn route_name(route: Route) -> &'static str {
         Route::Loopback => "loopback",
         Route::Masquerade => "masquerade",
         Route::Detour => "detour",
+        Route::Foreign => "foreign",
     }
 }
 

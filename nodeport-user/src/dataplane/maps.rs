@@ -44,6 +44,7 @@ maps! {
     flow_tables: u32 => u32,
     flows_full: u32 => u32,
     pending: Tuple => Flow,
+    shortcuts: u32 => Shortcut,
     foreign: Tuple => ForeignFlow,
     affinity: AffinityKey => Affinity,
     fragments: DatagramKey => Datagram,

@@ -68,10 +68,8 @@ impl Programs {
         flow_entries: u32,
         with_diagnostics: bool,
     ) -> Result<Self> {
-        let has_coarse_clock =
-            u8::from(require_supported_kernel()? >= KernelVersion::new(5, 11, 0));
-        if has_coarse_clock == 0 {
-            // The same kernels charge maps to this limit. If it stays low, creating them says so.
+        if require_supported_kernel()? < KernelVersion::new(5, 11, 0) {
+            // These kernels charge maps to this limit. If it stays low, creating them says so.
             let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         }
         let log_level = if with_diagnostics { u8::MAX } else { 0 };
@@ -79,7 +77,6 @@ impl Programs {
         loader
             .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
-            .override_global("HAS_COARSE_CLOCK", &has_coarse_clock, true)
             .override_global(aya_log::LEVEL, &log_level, true)
             .map_max_entries("flows", flow_entries);
         for (name, path) in pins {
