@@ -1,27 +1,32 @@
 //! A bitmap that lets other people's traffic leave the programs without a hash lookup.
 //!
-//! It has a bit for each node port, and one for each backend by hash. A clear bit is certain; a
-//! set one only means that the maps must be asked.
+//! It has a bit for each node port, one for each port of a backend, and one for each backend by
+//! hash. A clear bit is certain; a set one only means that the maps must be asked.
 
 use crate::{Address, WirePort};
 
 const PORT_BITS: u32 = 1 << 16;
 const ENDPOINT_BITS_LOG2: u32 = 20;
-pub const WORDS: u32 = (PORT_BITS + (1 << ENDPOINT_BITS_LOG2)) / u64::BITS;
+pub const WORDS: u32 = (2 * PORT_BITS + (1 << ENDPOINT_BITS_LOG2)) / u64::BITS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Bit(pub u32);
 
 impl Bit {
     pub const fn of_node_port(port: WirePort) -> Self {
-        Self(port.0 as u32)
+        Self(port.number() as u32)
     }
 
-    /// Hashes the last word of the address only: it is all of IPv4, and what varies most in IPv6.
-    pub const fn of_endpoint(address: &Address, port: WirePort) -> Self {
+    /// A backend needs both. The first is its port's, which rules out most packets and, unlike the
+    /// second, stays in the CPU's cache. The second hashes the last word of the address only: it is
+    /// all of IPv4, and what varies most in IPv6.
+    pub const fn of_backend(address: &Address, port: WirePort) -> [Self; 2] {
         let packed = (address.0[3] as u64) << 16 | port.0 as u64;
         let hash = packed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - ENDPOINT_BITS_LOG2);
-        Self(PORT_BITS + hash as u32)
+        [
+            Self(PORT_BITS + port.number() as u32),
+            Self(2 * PORT_BITS + hash as u32),
+        ]
     }
 
     pub const fn word(self) -> u32 {

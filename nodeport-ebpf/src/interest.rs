@@ -21,7 +21,8 @@ pub fn may_be_node_port(port: WirePort) -> bool {
 
 #[inline(always)]
 pub fn may_be_backend(address: &Address, port: WirePort) -> bool {
-    is_set(Bit::of_endpoint(address, port))
+    let [of_port, of_endpoint] = Bit::of_backend(address, port);
+    is_set(of_port) && is_set(of_endpoint)
 }
 
 /// As much of a tuple as the bitmap tells apart.

@@ -135,7 +135,8 @@ fn assert_consistent(maps: &Maps) {
         assert!(is_set(Bit::of_node_port(WirePort::new(key.node_port))));
         assert!(
             set.iter()
-                .all(|backend| is_set(Bit::of_endpoint(&backend.address, backend.port)))
+                .flat_map(|backend| Bit::of_backend(&backend.address, backend.port))
+                .all(is_set)
         );
         backends += set.len();
     }

@@ -93,10 +93,9 @@ impl Sweeper {
             sweep
                 .needed_bits
                 .insert(Bit::of_node_port(request.0.destination_port));
-            sweep.needed_bits.insert(Bit::of_endpoint(
-                &request.1.destination,
-                request.1.destination_port,
-            ));
+            for bit in Bit::of_backend(&request.1.destination, request.1.destination_port) {
+                sweep.needed_bits.insert(bit);
+            }
             // The other direction may be busy; the program looks at both.
             if !now.is_within(flow.timeout(&timeouts), flow.checked) {
                 idle.push(key);

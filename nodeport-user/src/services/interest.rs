@@ -14,7 +14,7 @@ use crate::dataplane::table::Table;
 /// Longer than a released port refuses, and than several sweeps, one of which can miss a moving flow.
 const LINGER: Duration = Duration::from_secs(90);
 
-/// A sweep adds two for each of millions of flows, which a hash set would make slow.
+/// A sweep adds three for each of millions of flows, which a hash set would make slow.
 pub struct Bits(Vec<u64>);
 
 impl Default for Bits {

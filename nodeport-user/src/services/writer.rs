@@ -42,7 +42,7 @@ impl Installed {
         let backends = self
             .backends
             .iter()
-            .map(|backend| Bit::of_endpoint(&backend.address, backend.port));
+            .flat_map(|backend| Bit::of_backend(&backend.address, backend.port));
         backends.chain([Bit::of_node_port(WirePort::new(key.node_port))])
     }
 
