@@ -64,6 +64,8 @@ use crate::{
 };
 
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
+/// Times what the last retry took: a full map can fail thousands of ports, and the others must not wait.
+const RETRY_REST: u32 = 9;
 
 struct Agent {
     reconciler: Reconciler,
@@ -128,7 +130,11 @@ pub async fn run(common: &Common, options: Options) -> Result<()> {
                 agent.take_over(common, &options, maps)?;
             }
             Some(sweep) = sweeps.recv() => agent.tidy(&sweep)?,
-            _ = retry.tick() => agent.reconciler.retry(),
+            _ = retry.tick() => {
+                let started = Instant::now();
+                agent.reconciler.retry();
+                retry.reset_after(RETRY_PERIOD.max(started.elapsed() * RETRY_REST));
+            }
             _ = beat.tick() => agent.beat()?,
             () = agent.trouble.ended() => {}
             asker = state::next_asker(probes.as_ref()) => state::answer(asker, agent.board.state()),
