@@ -32,6 +32,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
+    task::yield_now,
     time::{MissedTickBehavior, interval},
 };
 
@@ -129,6 +130,7 @@ pub async fn run(common: &Common, options: Options) -> Result<()> {
                 let maps = loaded.start(&options, channels.take().context("took over twice")?)?;
                 agent.take_over(common, &options, maps)?;
             }
+            () = yield_now(), if agent.reconciler.is_catching_up() => agent.catch_up()?,
             Some(sweep) = sweeps.recv() => agent.tidy(&sweep)?,
             _ = retry.tick() => {
                 let started = Instant::now();
@@ -192,9 +194,14 @@ impl Agent {
             self.board.clone(),
             options.stale_after,
         )?);
-        self.beat()?;
+        self.catch_up()?;
         self.post()?;
         observer::start(common, options, self.board.clone(), maps)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        self.reconciler.catch_up()?;
+        self.beat()
     }
 
     fn has_synced(&self) -> bool {
@@ -268,8 +275,9 @@ impl Agent {
     }
 
     fn beat(&self) -> Result<()> {
+        let is_current = self.has_synced() && !self.reconciler.is_catching_up();
         let mut heartbeat = self.heartbeat.iter();
-        heartbeat.try_for_each(|heartbeat| heartbeat.beat(self.has_synced()))
+        heartbeat.try_for_each(|heartbeat| heartbeat.beat(is_current))
     }
 
     /// After each turn of the loop.

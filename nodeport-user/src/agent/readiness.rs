@@ -25,7 +25,9 @@ impl Readiness {
         if reconciler.knowledge == Knowledge::Incomplete {
             return Some("the Services have not been listed yet".to_owned());
         }
-        let (Some(writer), Some(host)) = (&reconciler.writer, host) else {
+        let (Some(writer), Some(host), false) =
+            (&reconciler.writer, host, reconciler.is_catching_up())
+        else {
             // A standby's predecessor has done the rest, and a roll waits for this answer.
             return (!self.is_verified).then(|| "the programs are not in place yet".to_owned());
         };

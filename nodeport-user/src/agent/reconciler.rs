@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::Result;
 use nodeport_common::ServiceKey;
 
 use super::{health::HealthChecks, problems::Problems};
@@ -13,6 +14,9 @@ use crate::{
     source::Knowledge,
 };
 
+/// Few enough that an event waits only milliseconds for its turn.
+const CATCH_UP_PORTS: usize = 64;
+
 pub struct Reconciler {
     pub catalog: Catalog,
     pub knowledge: Knowledge,
@@ -23,6 +27,8 @@ pub struct Reconciler {
     affected: Affected,
     /// Ports from before this agent that no known object has claimed yet.
     inherited: BTreeSet<ServiceKey>,
+    /// After a takeover, the ports that have yet to be compared with the maps.
+    backlog: Option<BTreeSet<ServiceKey>>,
 }
 
 impl Reconciler {
@@ -35,19 +41,38 @@ impl Reconciler {
             writer: None,
             affected: Affected::default(),
             inherited: BTreeSet::new(),
+            backlog: None,
         }
     }
 
     pub fn start_writing(&mut self, writer: Writer) {
         self.inherited = writer.installed_keys().collect();
-        self.affected.keys.extend(
-            self.catalog
-                .services()
-                .flat_map(|(_, service)| service.keys()),
-        );
-        self.writer = Some(writer);
-        self.flush();
+        let services = self.catalog.services();
+        let mut backlog: BTreeSet<_> = services.flat_map(|(_, service)| service.keys()).collect();
+        if self.knowledge == Knowledge::Complete {
+            backlog.append(&mut self.inherited);
+        }
+        (self.writer, self.backlog) = (Some(writer), Some(backlog));
         self.health_checks.open();
+    }
+
+    pub fn is_catching_up(&self) -> bool {
+        self.backlog.is_some()
+    }
+
+    /// Does a little of the backlog, so that new events need not wait for all of it.
+    pub fn catch_up(&mut self) -> Result<()> {
+        let (Some(backlog), Some(writer)) = (&mut self.backlog, &mut self.writer) else {
+            return Ok(());
+        };
+        if backlog.is_empty() {
+            self.backlog = None;
+            return writer.finish_adoption();
+        }
+        let next = std::iter::from_fn(|| backlog.pop_first()).take(CATCH_UP_PORTS);
+        self.affected.keys.extend(next);
+        self.flush();
+        Ok(())
     }
 
     /// Tells whether any port was written.

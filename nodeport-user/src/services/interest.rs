@@ -44,19 +44,23 @@ impl Interest {
     pub fn adopt(table: &Table<u32, u64>) -> Result<Self> {
         let mut words = vec![0; WORDS as usize];
         table.for_each(|index, word| words[index as usize] = word)?;
-        let now = Instant::now();
-        let used_words = (0..WORDS).filter(|&index| words[index as usize] != 0);
-        let bits = used_words
-            .flat_map(|index| (0..u64::BITS).map(move |bit| Bit(index * u64::BITS + bit)));
-        let lingering = bits
-            .filter(|bit| bit.is_set_in(words[bit.word() as usize]))
-            .map(|bit| (bit, now))
-            .collect();
         Ok(Self {
             words,
             holders: HashMap::new(),
-            lingering,
+            lingering: HashMap::new(),
         })
+    }
+
+    /// Once every adopted port holds its bits, the others can start to expire.
+    pub fn release_unheld(&mut self) {
+        let now = Instant::now();
+        let used_words = (0..WORDS).filter(|&index| self.words[index as usize] != 0);
+        let bits = used_words
+            .flat_map(|index| (0..u64::BITS).map(move |bit| Bit(index * u64::BITS + bit)));
+        let unheld = bits.filter(|bit| {
+            bit.is_set_in(self.words[bit.word() as usize]) && !self.holders.contains_key(bit)
+        });
+        self.lingering.extend(unheld.map(|bit| (bit, now)));
     }
 
     /// Sets the bit until a later [`Self::clear_unneeded`]; only [`Self::hold`] keeps it.

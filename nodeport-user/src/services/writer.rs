@@ -1,7 +1,7 @@
 //! Writes ports into the maps.
 //!
 //! The steps are ordered so that the programs never see half a change, and so that a kill between
-//! any two leaves nothing that [`Writer::adopt`] does not mend.
+//! any two leaves nothing that the next writer does not mend.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -18,7 +18,7 @@ use super::{
     interest::{Bits, Interest},
     selection,
 };
-use crate::dataplane::{clock, maps::Maps, text::to_field};
+use crate::dataplane::{clock, maps::Maps, ports, text::to_field};
 
 /// How long `explain` can tell who last had a port: longer than the allocator takes to repair a leak.
 const RELEASE_HISTORY: Duration = Duration::from_secs(15 * 60);
@@ -31,6 +31,8 @@ struct Installed {
 pub struct Writer {
     maps: Arc<Maps>,
     installed: HashMap<ServiceKey, Installed>,
+    /// An earlier agent's ports, until their backends have been read.
+    unread: HashSet<ServiceKey>,
     /// The longest free first, so that draining flows are not counted for a new owner.
     free_slots: VecDeque<u32>,
     last_revision: u32,
@@ -57,64 +59,73 @@ impl Installed {
 }
 
 impl Writer {
-    /// Takes over whatever an earlier agent left in the maps.
+    /// Takes over whatever an earlier agent left in the maps. It reads no backends, so that it can
+    /// write soon; [`Self::finish_adoption`] must follow.
     pub fn adopt(maps: Arc<Maps>) -> Result<Self> {
-        let services: HashMap<_, _> = maps.services.entries()?.into_iter().collect();
-        let mut sets: HashMap<ServiceKey, Vec<(u32, Endpoint)>> = HashMap::new();
-        let mut orphans = Vec::new();
-        maps.backends.for_each(|key, backend| {
-            match services
-                .get(&key.service)
-                .is_some_and(|service| service.frontend.revision == key.revision)
-            {
-                true => sets
-                    .entry(key.service)
-                    .or_default()
-                    .push((key.index, backend.wire)),
-                false => orphans.push(key),
-            }
-        })?;
-        orphans
-            .iter()
-            .try_for_each(|key| maps.backends.remove(key))?;
-
+        let services = maps.services.entries()?;
         let mut slots = maps.revisions.entries()?;
         let last_revision = slots
             .iter()
             .map(|&(_, revision)| revision)
             .max()
             .unwrap_or(0);
-        let mut interest = Interest::adopt(&maps.interest)?;
-        let mut installed = HashMap::new();
-        for (key, service) in services {
+        let mut is_used = vec![false; slots.len()];
+        for (_, service) in &services {
             let Frontend { slot, revision, .. } = service.frontend;
             if slots.get(slot as usize) != Some(&(slot, revision)) {
                 maps.revisions.insert(&slot, &revision)?;
             }
-            let mut set = sets.remove(&key).unwrap_or_default();
-            set.sort_unstable();
-            let backends = set.into_iter().map(|(_, endpoint)| endpoint).collect();
-            let port = Installed { service, backends };
-            port.bits(key).for_each(|bit| interest.hold(bit));
-            installed.insert(key, port);
+            is_used[slot as usize] = true;
         }
-        let used: HashSet<_> = installed
-            .values()
-            .map(|port| port.service.frontend.slot)
-            .collect();
-        slots.retain(|(slot, _)| !used.contains(slot));
+        slots.retain(|&(slot, _)| !is_used[slot as usize]);
         slots.sort_by_key(|&(_, revision)| revision);
         Ok(Self {
-            maps,
-            installed,
+            installed: HashMap::with_capacity(services.len()),
+            unread: services.iter().map(|&(key, _)| key).collect(),
             free_slots: slots.into_iter().map(|(slot, _)| slot).collect(),
             last_revision,
-            interest,
+            interest: Interest::adopt(&maps.interest)?,
+            maps,
         })
     }
 
+    /// Reads the ports that have not been written since, and removes what a kill left behind.
+    pub fn finish_adoption(&mut self) -> Result<()> {
+        for key in self.unread.clone() {
+            self.read_if_unread(key)?;
+        }
+        self.interest.release_unheld();
+        let mut orphans = Vec::new();
+        self.maps.backends.for_each(|key, _| {
+            let port = self.installed.get(&key.service);
+            // An unfinished set may have the revision of one that was written since, and be longer.
+            let is_in_use = port
+                .map(|port| port.service.frontend)
+                .is_some_and(|frontend| {
+                    frontend.revision == key.revision && key.index < frontend.set_size()
+                });
+            orphans.extend((!is_in_use).then_some(key));
+        })?;
+        orphans
+            .iter()
+            .try_for_each(|key| self.maps.backends.remove(key))
+    }
+
+    fn read_if_unread(&mut self, key: ServiceKey) -> Result<()> {
+        if self.unread.contains(&key) {
+            if let Some((service, set)) = ports::read_consistently(&self.maps, key)? {
+                let backends = set.into();
+                let port = Installed { service, backends };
+                port.bits(key).for_each(|bit| self.interest.hold(bit));
+                self.installed.insert(key, port);
+            }
+            self.unread.remove(&key);
+        }
+        Ok(())
+    }
+
     pub fn installed_keys(&self) -> impl Iterator<Item = ServiceKey> {
-        self.installed.keys().copied()
+        self.installed.keys().chain(&self.unread).copied()
     }
 
     pub fn backend_count(&self) -> usize {
@@ -126,6 +137,7 @@ impl Writer {
 
     /// On failure the port keeps its last state, unless that was another Service's.
     pub fn write(&mut self, key: ServiceKey, wanted: &Wanted) -> Result<()> {
+        self.read_if_unread(key)?;
         match wanted {
             Wanted::Unclaimed => self.remove(key, ReleaseCause::Deleted),
             Wanted::LeftAlone => self.remove(key, ReleaseCause::HandedOver),
@@ -266,6 +278,9 @@ impl Writer {
             if clock::elapsed(release.at) > RELEASE_HISTORY {
                 self.maps.released.remove(&key)?;
             }
+        }
+        if !self.unread.is_empty() {
+            return Ok(());
         }
         self.interest
             .clear_unneeded(&self.maps.interest, needed_by_flows)
