@@ -110,7 +110,8 @@ fn an_outage_is_two_lines_and_leaves_the_node_in_service(rig: &Rig) -> Result<()
         rig.wait_for_log("being followed again")
     })?;
     let log = rig.agent.log()?;
-    assert_eq!(log.matches("watching").count(), 1, "{log}");
+    let told = log.lines().filter(|line| line.contains("watching"));
+    assert_eq!(told.count(), 1, "{log}");
     rig.wait_for_findings(&[]).map(drop)
 }
 
