@@ -1,9 +1,9 @@
 //! Gathers every view that is in reach, of one port or of all.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, rc::Rc, time::Duration};
 
 use anyhow::{Result, anyhow};
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, future, stream};
 use serde::Serialize;
 
 use super::{
@@ -48,7 +48,7 @@ pub struct SurveyFlags {
 pub struct Survey {
     pub(super) range: KnownRange,
     pub(super) reserved: PortSet,
-    pub(super) claims: View<Claims>,
+    pub(super) claims: Rc<View<Claims>>,
     /// The one port, or each without an owner. None is outside the range.
     pub(super) probes: BTreeMap<u16, Probe>,
     pub(super) pods: View<Pods>,
@@ -102,29 +102,23 @@ impl Survey {
             cluster: &cluster,
             port,
         };
-        let (range, claims, pods, agents) = futures::join!(
-            flags.range.resolve(cluster.known()),
-            scout.ask(Claims::list),
+        let claims = scout.ask(Claims::list).map(Rc::new).shared();
+        let ((range, probes), pods, (nodes, agents)) = futures::join!(
+            async {
+                let (range, claims) =
+                    futures::join!(flags.range.resolve(cluster.known()), claims.clone());
+                (range, scout.probe(range.range, &claims).await)
+            },
             scout.ask(Cluster::pods),
             async {
-                match flags.nodes.is_remote() {
-                    true => Some(
-                        scout
-                            .ask(async |cluster| flags.nodes.agents(cluster).await)
-                            .await,
-                    ),
-                    false => None,
-                }
+                let agents = scout.agents().await;
+                (scout.nodes(agents.as_ref(), claims.clone()).await, agents)
             },
-        );
-        let (probes, nodes) = futures::join!(
-            scout.probe(range.range, &claims),
-            scout.nodes(agents.as_ref(), &claims)
         );
         let mut survey = Self {
             range,
             reserved: flags.reserved.reserved_ports.clone(),
-            claims,
+            claims: claims.await,
             probes,
             pods,
             nodes,
@@ -143,7 +137,7 @@ impl Survey {
     async fn confirm(&mut self, scout: &Scout<'_>, agents: Option<&View<Vec<Agent>>>) {
         tokio::time::sleep(SETTLING_TIME).await;
         let suspects: Vec<_> = self.leaked_ports().collect();
-        self.claims = scout.ask(Claims::list).await;
+        self.claims = Rc::new(scout.ask(Claims::list).await);
         if let Some(cluster) = scout.cluster.known() {
             self.probes.extend(
                 cluster
@@ -154,7 +148,9 @@ impl Survey {
         if self.nodes.iter().all(|node| node.drifts().is_empty()) {
             return;
         }
-        let again = scout.nodes(agents, &self.claims).await;
+        let again = scout
+            .nodes(agents, future::ready(self.claims.clone()))
+            .await;
         for (node, mut later) in self.nodes.iter_mut().zip(again) {
             if let View::Known(drifts) = &mut later.drift {
                 drifts.retain(|drift| {
@@ -288,10 +284,20 @@ impl Scout<'_> {
         probes
     }
 
+    /// `None` unless a flag chose nodes.
+    async fn agents(&self) -> Option<View<Vec<Agent>>> {
+        let nodes = &self.flags.nodes;
+        match nodes.is_remote() {
+            true => Some(self.ask(async |cluster| nodes.agents(cluster).await).await),
+            false => None,
+        }
+    }
+
+    /// Listing the claims takes longest, so the nodes are asked meanwhile.
     async fn nodes(
         &self,
         agents: Option<&View<Vec<Agent>>>,
-        claims: &View<Claims>,
+        claims: impl Future<Output = Rc<View<Claims>>>,
     ) -> Vec<NodeReport> {
         let mut reports = match agents {
             None if plugin::is_plugin() && !self.common.pin_dir.exists() => {
@@ -323,23 +329,26 @@ impl Scout<'_> {
         reports
     }
 
-    async fn find_drift(&self, reports: &mut [NodeReport], claims: &View<Claims>) {
+    async fn find_drift(
+        &self,
+        reports: &mut [NodeReport],
+        claims: impl Future<Output = Rc<View<Claims>>>,
+    ) {
         let only_node = match &*reports {
             [only] => only.name.as_deref(),
             _ => None,
         };
         let objects = self.ask(async |cluster| {
+            let Some(port) = self.port else {
+                return Objects::list(cluster, None, only_node).await;
+            };
+            let claims = claims.await;
             let claims = claims.get().map_err(|reason| anyhow!(reason.to_owned()))?;
             anyhow::ensure!(
                 claims.only_in.is_none(),
                 "you may not list Services in all namespaces"
             );
-            Objects::list(
-                cluster,
-                self.port.map(|port| claims.owners.of(port)),
-                only_node,
-            )
-            .await
+            Objects::list(cluster, Some(claims.owners.of(port)), only_node).await
         });
         let objects = objects.await;
         let assumed = AgentView {
