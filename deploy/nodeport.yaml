@@ -84,10 +84,10 @@ spec:
           args: [lifecycle, mount-bpffs, /host/bpf]
           resources:
             limits:
-              memory: 512Mi
+              memory: 1Gi
             requests:
-              cpu: 10m
-              memory: 64Mi
+              cpu: 50m
+              memory: 128Mi
           # Kubernetes passes a mount on to the node only from a privileged container.
           securityContext:
             privileged: true
@@ -133,10 +133,10 @@ spec:
             failureThreshold: 6
           resources:
             limits:
-              memory: 512Mi
+              memory: 1Gi
             requests:
-              cpu: 10m
-              memory: 64Mi
+              cpu: 50m
+              memory: 128Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -21,12 +21,13 @@ nameHostProcesses: false
 # Mounts a bpffs on nodes that have none, from a privileged init container.
 mountBpffs: true
 
+# The maps count as the pod's memory, and grow with flows and CPUs. docs/install.md has the figures.
 resources:
   requests:
-    cpu: 10m
-    memory: 64Mi
+    cpu: 50m
+    memory: 128Mi
   limits:
-    memory: 512Mi
+    memory: 1Gi
 
 # How many nodes update at once.
 maxSurge: 10%
