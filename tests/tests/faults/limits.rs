@@ -49,7 +49,7 @@ fn the_stated_ports_and_backends_fit_and_a_full_services_map_is_reported() -> Re
     wide::write(&rig, "large", &wide::objects(&large, 31_000..31_001))?;
     write_numbered(&rig, "most", 0..count)?;
     let entries = 2 * u64::from(NODE_PORTS) + 8 + 1;
-    let status = wait::within(6 * wait::PATIENCE, "every port is written", || {
+    let status = wait::within(LONG_PATIENCE, "every port is written", || {
         ensure!(rig.agent.list_port(ports_of(count - 1).end - 1)?.len() == 2);
         rig.agent.status()
     })?;
@@ -69,7 +69,7 @@ fn the_stated_ports_and_backends_fit_and_a_full_services_map_is_reported() -> Re
     Load::on(rig.paths(&Protocol::ALL)).survives(|_| {
         write_numbered(&rig, "spare", count..count + 1)?;
         write_numbered(&rig, "rest", count + 1..last + 1)?;
-        wait::within(3 * wait::PATIENCE, "the map is full", || {
+        wait::within(LONG_PATIENCE, "the map is full", || {
             ensure!(rig.agent.list_port(ports_of(last).start)?.len() == 2);
             Ok(())
         })?;

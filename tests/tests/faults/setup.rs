@@ -1,10 +1,13 @@
 //! What the scenarios share.
 
-use std::{path::Path, process::Command};
+use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{rig::Rig, *};
 use serde_json::Value;
+
+/// For work that takes a debug build half a minute of CPU, on a machine that may have little to spare.
+pub const LONG_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Fed by manifests, with its agent running.
 pub fn start(mode: Mode, flags: &[&str]) -> Result<Rig> {
@@ -121,7 +124,7 @@ pub fn wait_for_finding(agent: &Agent, kind: &str, text: &str) -> Result<()> {
 
 /// Waits until a resize has ended in a table for this many flows.
 pub fn wait_for_table_size(rig: &Rig, flows: u64) -> Result<()> {
-    wait::within(3 * wait::PATIENCE, "the table has its size", || {
+    wait::within(LONG_PATIENCE, "the table has its size", || {
         let entries = &show(rig, "map", "flows")?["max_entries"];
         ensure!(*entries == 2 * flows, "it has {entries} entries");
         Ok(())
