@@ -51,7 +51,7 @@ use self::{
 };
 use crate::{
     commands::Common,
-    dataplane::{maps::Maps, pins::Pins},
+    dataplane::{maps::Maps, pins::Pins, programs},
     host::{
         follower::HostReport,
         plan::{Mode, Point},
@@ -83,6 +83,7 @@ struct Agent {
 
 /// Returns on SIGTERM or SIGINT. Forwarding goes on.
 pub async fn run(common: &Common, options: Options) -> Result<()> {
+    programs::prepare_loader();
     logging::start(&options)?;
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,

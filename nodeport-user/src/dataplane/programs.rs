@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -29,6 +29,8 @@ pub const INGRESS_L3: &str = "nodeport_in_l3";
 pub const EGRESS_L3: &str = "nodeport_out_l3";
 pub const EXPIRE: &str = "nodeport_expire";
 
+static PREPARED_LOADER: Mutex<Option<EbpfLoader<'static>>> = Mutex::new(None);
+
 pub struct Programs {
     ebpf: Ebpf,
     loaded: HashMap<&'static str, Arc<OwnedFd>>,
@@ -42,6 +44,20 @@ pub fn require_supported_kernel() -> Result<KernelVersion> {
         "Linux {version} is too old; nodeport needs 5.10 or later"
     );
     Ok(version)
+}
+
+/// aya parses the kernel's BTF for each new loader, wanted or not, which briefly takes some 20 MiB.
+/// Done before anything else, that does not add to the process's peak.
+pub fn prepare_loader() {
+    if let Ok(mut slot) = PREPARED_LOADER.lock() {
+        *slot = Some(new_loader());
+    }
+}
+
+fn new_loader<'a>() -> EbpfLoader<'a> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    loader
 }
 
 impl Programs {
@@ -73,9 +89,9 @@ impl Programs {
             let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         }
         let log_level = if with_diagnostics { u8::MAX } else { 0 };
-        let mut loader = EbpfLoader::new();
+        let prepared = PREPARED_LOADER.lock().ok().and_then(|mut slot| slot.take());
+        let mut loader = prepared.unwrap_or_else(new_loader);
         loader
-            .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
             .override_global(aya_log::LEVEL, &log_level, true)
             .map_max_entries("flows", flow_entries);

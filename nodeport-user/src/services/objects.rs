@@ -119,6 +119,13 @@ impl Port {
     }
 }
 
+/// `collect` would keep the allocation of the API's own list, which is many times too large.
+fn compact<T, U>(list: Vec<T>, convert: impl FnMut(T) -> Option<U>) -> Vec<U> {
+    let mut converted = Vec::with_capacity(list.len());
+    converted.extend(list.into_iter().filter_map(convert));
+    converted
+}
+
 fn port_number(number: Option<i32>) -> Option<u16> {
     u16::try_from(number?).ok().filter(|&number| number != 0)
 }
@@ -140,7 +147,6 @@ impl Service {
             _ => TrafficPolicy::Cluster,
         };
         let (families, affinity) = (families(&spec), affinity(&spec));
-        let ports = spec.ports.into_iter().flatten();
         let service = Self {
             uid: metadata.uid.unwrap_or_default().into(),
             created_unix_time: metadata
@@ -148,9 +154,9 @@ impl Service {
                 .map_or(0, |time| time.0.as_second()),
             is_ours: !labels.contains_key(OTHER_PROXY_LABEL) && selector.matches(&labels),
             families,
-            ports: ports
-                .filter_map(|port| Port::new(port.name, port.protocol.as_deref(), port.node_port))
-                .collect(),
+            ports: compact(spec.ports.unwrap_or_default(), |port| {
+                Port::new(port.name, port.protocol.as_deref(), port.node_port)
+            }),
             policy,
             affinity,
             health_check_port: port_number(spec.health_check_node_port)
@@ -206,18 +212,16 @@ impl Slice {
         let owner = owners.find(|owner| {
             owner.kind == "Service" && owner.api_version == "v1" && owner.name == *service_name
         });
-        let ports = slice.ports.into_iter().flatten();
-        let endpoints = slice.endpoints.into_iter();
         Some(Self {
             service: Name::beside(&metadata, service_name),
             owner_uid: owner.map(|owner| owner.uid.as_str().into()),
             family,
-            ports: ports
-                .filter_map(|port| Port::new(port.name, port.protocol.as_deref(), port.port))
-                .collect(),
-            endpoints: endpoints
-                .filter_map(|endpoint| Endpoint::new(endpoint, family, node_name))
-                .collect(),
+            ports: compact(slice.ports.unwrap_or_default(), |port| {
+                Port::new(port.name, port.protocol.as_deref(), port.port)
+            }),
+            endpoints: compact(slice.endpoints, |endpoint| {
+                Endpoint::new(endpoint, family, node_name)
+            }),
         })
     }
 

@@ -30,6 +30,8 @@ use crate::services::{
 const WATCH_SECONDS: u32 = 60;
 /// Nothing else bounds a list. The server gives up on one after a minute too.
 const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
+/// A decoded page is many times the size of its compact form, and sets the peak of memory.
+const PAGE_SIZE: u32 = 100;
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
@@ -61,7 +63,9 @@ pub fn watch(client: Client, viewpoint: Viewpoint) -> impl Stream<Item = Result<
         node_name,
         selector,
     } = viewpoint;
-    let config = watcher::Config::default().timeout(WATCH_SECONDS);
+    let config = watcher::Config::default()
+        .timeout(WATCH_SECONDS)
+        .page_size(PAGE_SIZE);
 
     let services = observe(&client, config.clone(), move |service| {
         Service::new(service, &selector)
