@@ -21,6 +21,13 @@ pub const IDLE: Duration = Duration::from_secs(3);
 pub(super) fn run(bench: &mut Bench) -> Result<Findings> {
     let (count, rounds) = (bench.options.many_flows, bench.options.rounds(ROUNDS));
     let rigs = bench.rigs(count)?;
+    // The same segment is sent again and again, and conntrack gives such a flow only five minutes.
+    for rig in rigs.iter().filter(|rig| rig.contender().is_kube_proxy()) {
+        for state in ["unacknowledged", "max_retrans"] {
+            let setting = format!("netfilter/nf_conntrack_tcp_timeout_{state}");
+            rig.node.namespace.sysctl(&setting, "86400")?;
+        }
+    }
     let flows = grouped(count);
     let row = |name, pace| {
         Row::new(

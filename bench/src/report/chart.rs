@@ -20,7 +20,7 @@ const BLUE: &str = "#2f7fe0";
 const COLUMNS: usize = 2;
 const PANEL_WIDTH: usize = 440;
 const PANEL_HEIGHT: usize = 158;
-const LABEL_WIDTH: usize = 140;
+const LABEL_WIDTH: usize = 148;
 const LONGEST_BAR: f64 = 215.0;
 const LINE_HEIGHT: usize = 23;
 

@@ -1,12 +1,9 @@
 //! The agent's own histogram of the time from a watch event until the maps hold it.
 
-use std::{
-    io::{Read, Write},
-    net::{Ipv4Addr, TcpStream},
-};
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
-use nodeport_lab::{Cluster as _, eventually, wait::PATIENCE};
+use nodeport_lab::{Agent, Cluster as _, eventually, traffic::http};
 
 use super::{Site, growth};
 use crate::{
@@ -21,7 +18,6 @@ use crate::{
 
 const ROUNDS: usize = 5;
 const EVENTS_PER_SAMPLE: usize = 300;
-const METRICS_PORT: u16 = 10286;
 const BUCKET: &str = "nodeport_event_to_map_seconds_bucket{le=\"";
 
 pub fn run(bench: &mut Bench) -> Result<Findings> {
@@ -92,14 +88,9 @@ struct Histogram(Vec<(f64, f64)>);
 
 impl Histogram {
     fn scrape(rig: &Rig) -> Result<Self> {
-        let connect = || Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, METRICS_PORT))?);
-        let mut stream = eventually("the agent serves metrics", || {
-            rig.node.namespace.enter(connect)
-        })?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-        let mut page = String::new();
-        stream.read_to_string(&mut page)?;
+        let address = (Ipv4Addr::LOCALHOST, Agent::LISTEN_PORT).into();
+        let get = || http::get(&rig.node.namespace, address, "/metrics");
+        let (_, page) = eventually("the agent serves metrics", get)?;
         let bucket = |line: &str| {
             let (bound, count) = line.strip_prefix(BUCKET)?.split_once("\"} ")?;
             bound.parse().ok().zip(count.parse().ok())
