@@ -1,8 +1,13 @@
 //! The agent's life on a kernel: load, attach, forward, stop, restart, uninstall.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    io::{self, Write},
+    path::Path,
+};
 
 use anyhow::{Context, Result, ensure};
+use aya::programs::ProgramInfo;
 use nodeport_lab::{
     Agent, CommandExt, Connection, Dial, Family, Feed, Lab, LabOptions, Mode, Network, Outcome,
     Pod, Protocol, Sandbox, Service, eventually, network::UPLINK,
@@ -11,6 +16,7 @@ use nodeport_lab::{
 const LOCAL_PORT: u16 = 30080;
 const REMOTE_PORT: u16 = 30081;
 const FIRST_WITH_TCX: (u32, u32) = (6, 6);
+const VERIFIER_LIMIT: u32 = 1_000_000;
 
 #[test]
 fn tc_mode_forwards_from_first_start_to_uninstall() -> Result<()> {
@@ -49,6 +55,9 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
         native_xdp: mode == Mode::Xdp,
     };
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
+    if mode == Mode::Xdp {
+        report_verifier_headroom(&lab, &agent)?;
+    }
     all_forward().context("with the agent running")?;
     let rows = agent.list_port(REMOTE_PORT)?;
     assert_eq!(rows.len(), 4, "one for each protocol and family");
@@ -90,6 +99,20 @@ fn start(lab: &Lab, agent: &Agent) -> Result<()> {
         let log = Path::new(Sandbox::LOGS).join(format!("{}-nodeport", lab.nodes[0].name()));
         fs::read_to_string(lab.sandbox.outside(log)).unwrap_or_default()
     })
+}
+
+fn report_verifier_headroom(lab: &Lab, agent: &Agent) -> Result<()> {
+    for name in ["nodeport_xdp", "nodeport_in", "nodeport_out"] {
+        let pin = lab
+            .sandbox
+            .outside(agent.pin_dir().join("programs").join(name));
+        let count = ProgramInfo::from_pin(pin)?.verified_instruction_count();
+        let count = count.context("this kernel does not count")?;
+        // Unlike `println!`, this shows when the test passes.
+        writeln!(io::stdout(), "{name}: {count} instructions verified")?;
+        ensure!(count < VERIFIER_LIMIT / 2, "little headroom is left");
+    }
+    Ok(())
 }
 
 /// From the client to the first node, in each protocol and family.

@@ -154,7 +154,10 @@ fn is_passed_unchanged_or_dropped_for_a_reason_or_translated_faithfully() {
         prop::bool::weighted(0.2),
     );
     let mut runner = TestRunner::new(Config {
-        cases: CASES,
+        cases: match std::env::var_os("PROPTEST_CASES") {
+            Some(_) => Config::default().cases,
+            None => CASES,
+        },
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Config::default()

@@ -172,11 +172,6 @@ fn a_pod_cannot_speak_for_either_end_of_a_flow() {
     }
 }
 
-fn has_closed(rig: &Rig, case: Case) -> bool {
-    rig.stored_flow(case.client(), case.node(REMOTE_PORT), case.transport)
-        .closed
-}
-
 #[test]
 fn only_a_reset_that_knows_the_sequence_closes_a_flow() {
     let rig = rig();
@@ -185,13 +180,13 @@ fn only_a_reset_that_knows_the_sequence_closes_a_flow() {
         rig.reply(case, Step::Reply);
         for error in [1 << 20, 1 << 31, u32::MAX] {
             rig.request(case, Step::Reset(error));
-            assert!(!has_closed(&rig, case), "{case:?}, off by {error}");
+            assert!(!rig.has_closed(case), "{case:?}, off by {error}");
         }
         rig.request(case, Step::Reset(0));
-        assert!(has_closed(&rig, case), "{case:?}");
+        assert!(rig.has_closed(case), "{case:?}");
         // A lucky guess is undone by the true client's next packet.
         rig.request(case, Step::Request);
-        assert!(!has_closed(&rig, case), "{case:?}");
+        assert!(!rig.has_closed(case), "{case:?}");
     }
 }
 

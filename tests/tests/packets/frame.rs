@@ -26,6 +26,8 @@ pub enum Step {
     Answer,
     Request,
     Reply,
+    /// From the backend, acknowledging this many more bytes.
+    Receipt(u32),
     /// From the client, this far past its true sequence number or tag.
     Reset(u32),
 }
@@ -168,6 +170,7 @@ impl Frame {
             Step::Answer => (BACKEND_SEQUENCE, CLIENT_SEQUENCE + 1),
             Step::Request => (CLIENT_SEQUENCE + 1, BACKEND_SEQUENCE + 1),
             Step::Reply => (BACKEND_SEQUENCE + 1, CLIENT_SEQUENCE + 1),
+            Step::Receipt(bytes) => (BACKEND_SEQUENCE + 1, CLIENT_SEQUENCE + 1 + bytes),
             Step::Reset(error) => (
                 (CLIENT_SEQUENCE + 1).wrapping_add(error),
                 (BACKEND_SEQUENCE + 1).wrapping_add(error),
@@ -221,7 +224,7 @@ impl Frame {
         let chunk_type = match self.step {
             Step::Open => 1,
             Step::Answer => 2,
-            Step::Request | Step::Reply => 0,
+            Step::Request | Step::Reply | Step::Receipt(_) => 0,
             Step::Reset(_) => 6,
         };
         let chunk_length = 4 + self.payload.len() as u16;

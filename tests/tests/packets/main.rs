@@ -5,4 +5,5 @@ mod exceptions;
 mod frame;
 mod rig;
 mod routes;
+mod shortcuts;
 mod untouched;

@@ -15,11 +15,11 @@ use std::{
 
 use anyhow::{Result, bail};
 use aya::{
-    maps::{HashMap, Map, MapData, PerCpuArray},
+    maps::{Array, HashMap, Map, MapData, PerCpuArray},
     programs::{SchedClassifier, TestRun, TestRunOptions, Xdp},
 };
 use aya_obj::programs::XdpAttachType;
-use nodeport_common::{Flow, Protocol, Reason, Side, Tuple, WirePort};
+use nodeport_common::{Flow, Protocol, Reason, Shortcut, Side, Tuple, WirePort};
 use nodeport_lab::{Agent, Family, Manifests, Mode, Namespace, Sandbox, Source};
 use serde_json::json;
 use zerocopy::TryFromBytes;
@@ -192,6 +192,7 @@ pub struct Rig {
     egress: SchedClassifier,
     reasons: PerCpuArray<MapData, u64>,
     flow_tables: [RawFlows; 2],
+    pub shortcuts: Array<MapData, [u64; size_of::<Shortcut>() / 8]>,
     _void: Namespace,
 }
 
@@ -241,6 +242,7 @@ impl Rig {
                 Map::LruHashMap(MapData::from_pin(pin("pending"))?).try_into()?,
                 Map::HashMap(MapData::from_pin(pin("flows"))?).try_into()?,
             ],
+            shortcuts: Map::Array(MapData::from_pin(pin("shortcuts"))?).try_into()?,
             node,
             _void: void,
         })
@@ -257,25 +259,17 @@ impl Rig {
         destination: SocketAddr,
         transport: Transport,
     ) -> Flow {
-        let key = Tuple {
-            source: source.ip().into(),
-            destination: destination.ip().into(),
-            source_port: WirePort::new(source.port()),
-            destination_port: WirePort::new(destination.port()),
-            protocol: match transport {
-                Transport::Tcp => Protocol::TCP,
-                Transport::Udp => Protocol::UDP,
-                Transport::Sctp => Protocol::SCTP,
-            },
-            family: nodeport_common::Family::of(source.ip()),
-            side: Side::Ingress,
-            reserved: 0,
-        };
+        let key = ingress_key(source, destination, transport);
         let entry = self
             .flow_tables
             .iter()
             .find_map(|table| table.get(&zerocopy::transmute!(key), 0).ok());
         Flow::try_read_from_bytes(&entry.expect("the flow is tracked")).unwrap()
+    }
+
+    pub fn has_closed(&self, case: Case) -> bool {
+        self.stored_flow(case.client(), case.node(REMOTE_PORT), case.transport)
+            .closed
     }
 
     pub fn try_run(&self, hook: Hook, frame: &[u8]) -> Result<(Verdict, Vec<u8>)> {
@@ -377,6 +371,23 @@ impl Rig {
             Verdict::Redirect,
             &case.to_client(&reply).bytes(),
         );
+    }
+}
+
+pub fn ingress_key(source: SocketAddr, destination: SocketAddr, transport: Transport) -> Tuple {
+    Tuple {
+        source: source.ip().into(),
+        destination: destination.ip().into(),
+        source_port: WirePort::new(source.port()),
+        destination_port: WirePort::new(destination.port()),
+        protocol: match transport {
+            Transport::Tcp => Protocol::TCP,
+            Transport::Udp => Protocol::UDP,
+            Transport::Sctp => Protocol::SCTP,
+        },
+        family: nodeport_common::Family::of(source.ip()),
+        side: Side::Ingress,
+        reserved: 0,
     }
 }
 

@@ -26,6 +26,8 @@ ip link set lo up
 stty -F /dev/ttyS1 -opost
 
 export NODEPORT_BIN=/sbin/nodeport
+# Emulation is slow, and the host has run the full number.
+export PROPTEST_CASES=150
 verdict=passed
 for test in /tests/*; do
     echo "     Running ${test##*/} on Linux $(uname -r)"
