@@ -55,7 +55,7 @@ reasons! {
     NoLocalBackend, "no_local_backend", Dropped, "the policy is Local and every endpoint is on another node";
     Released, "released", Refused, "the Service was deleted less than a minute ago";
     TableFull, "table_full", Refused, "the flow table is full of established flows";
-    NoSourcePort, "no_source_port", Dropped, "every source port to the backend is in use";
+    NoSourcePort, "no_source_port", Refused, "every source port to the backend is in use";
     NoSourceAddress, "no_source_address", Dropped, "the node has no address to reach the backend from";
     Martian, "martian", Dropped, "the source address cannot have come in by this device";
     Forged, "forged", Passed, "a packet of a tracked flow came from a workload that does not own its source";
@@ -73,4 +73,5 @@ reasons! {
     DetourClash, "detour_clash", Dropped, "another flow holds the tuple that a packet needed to cross the stack";
     SourcePortChanged, "source_port_changed", Forwarded, "somebody else's flow to a backend got another source port, to keep clear of ours";
     Busy, "busy", Dropped, "the Service changed repeatedly while a backend was being chosen";
+    NoReplyPort, "no_reply_port", Dropped, "no source port was free for a flow that could not be refused, as when it had crossed the stack";
 }

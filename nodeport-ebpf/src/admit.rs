@@ -54,7 +54,15 @@ fn open<H: Hook>(hook: H, mut work: Work) -> Decision {
     backend::set_service(work, work.packet.tuple.destination_port);
 
     let refusal = match backend::choose(work) {
-        Choice::Backend if tables::has_room(work) => Reason::None,
+        Choice::Backend if tables::has_room(work) => {
+            work.flow.revision = work.frontend.revision;
+            work.flow.slot = work.frontend.slot;
+            let decision = launch(hook, work);
+            if !matches!(work.reason, Reason::NoReplyPort) {
+                return decision;
+            }
+            Reason::NoSourcePort
+        }
         Choice::Backend => Reason::TableFull,
         Choice::NoBackend => Reason::NoBackend,
         Choice::NoService if is_released(hook, work) => Reason::Released,
@@ -62,21 +70,23 @@ fn open<H: Hook>(hook: H, mut work: Work) -> Decision {
         Choice::NoLocalBackend => return work.drop(Reason::NoLocalBackend),
         Choice::Interrupted => return work.drop(Reason::Busy),
     };
-    if matches!(refusal, Reason::None) {
-        work.flow.revision = work.frontend.revision;
-        work.flow.slot = work.frontend.slot;
-    } else if H::IS_XDP {
+    if H::IS_XDP {
         return Decision::Pass;
-    } else {
-        // Nothing can listen on port zero, so the host's own stack sends the reset or the
-        // rate-limited ICMP error, and the flow gives it the node port as its source.
-        work.backend.address = work.packet.tuple.destination;
-        work.backend.port = WirePort(0);
-        work.reason = refusal;
     }
+    // Nothing can listen on port zero, so the host's own stack sends the reset or the rate-limited
+    // ICMP error, and the flow gives it the node port as its source.
+    claim::start_flow(work, Route::Stack);
+    work.backend.address = work.packet.tuple.destination;
+    work.backend.port = WirePort(0);
+    work.reason = refusal;
+    launch(hook, work)
+}
+
+/// Routes and stores a flow to `work.backend`.
+#[inline(always)]
+fn launch<H: Hook>(hook: H, mut work: Work) -> Decision {
     work.flow.to.destination = work.backend.address;
     work.flow.to.destination_port = work.backend.port;
-
     let mut decision = route::plan(hook, work);
     if decision == Decision::Forward {
         decision = claim::insert(hook, work);

@@ -75,7 +75,7 @@ pub fn insert<H: Hook>(hook: H, mut work: Work) -> Decision {
     }
     work.twin_key = work.flow.to.reversed();
     if !claim_reply_tuple(hook, work) {
-        return work.drop(Reason::NoSourcePort);
+        return work.drop(Reason::NoReplyPort);
     }
     work.flow.to.source_port = work.twin_key.destination_port;
     if work.packet.is_udp() {

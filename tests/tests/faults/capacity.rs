@@ -62,7 +62,7 @@ fn the_default_table_holds_its_flows_refuses_more_and_can_grow_while_full() -> R
 }
 
 #[test]
-fn flows_past_the_last_source_port_are_counted_and_evict_none() -> Result<()> {
+fn flows_past_the_last_source_port_are_refused_and_evict_none() -> Result<()> {
     let rig = start(Mode::Xdp, &NO_EXPIRY)?;
     Crowd::prepare(&rig)?;
     let crowd = Crowd::calling(&rig, Protocol::Udp, Rig::REMOTE_PORT)?;
@@ -84,6 +84,12 @@ fn flows_past_the_last_source_port_are_counted_and_evict_none() -> Result<()> {
     ensure!(flows > u64::from(SOURCE_PORTS) * 99 / 100 && flows <= u64::from(SOURCE_PORTS));
 
     rig.counting(Reason::NoSourcePort, 1, || crowd.send(100_000..100_100))?;
+    // A few ports are still free, and the host limits its ICMP errors.
+    eventually("a client is refused", || {
+        let outcome = crowded[0].dial().ask()?;
+        ensure!(outcome == Outcome::Refused, "{outcome:?}");
+        Ok(())
+    })?;
     ensure!(established(&rig)?.0 == flows, "a flow was evicted");
     ensure!(crowded[0].ask(&mut first)?.peer == peer);
     others.iter().try_for_each(|path| path.open().map(drop))
