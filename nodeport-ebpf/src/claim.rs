@@ -147,14 +147,14 @@ pub extern "C" fn nodeport_try_port(attempt: u32) -> u32 {
     {
         return 0;
     }
-    // On a busy backend, looking first saves inserts that fail, or that evict and are then undone.
-    if attempt != 0 && (!make_vacant(key, attempt) || tables::is_established(key)) {
+    // A pending entry would hide an established one from other CPUs, however briefly.
+    if !make_vacant(key, attempt) || tables::is_established(key) {
         return 0;
     }
     if !PENDING.put_new(key, &work.twin) {
         return 0;
     }
-    // Checked after the insert, so that a flow being promoted is met in one table or the other.
+    // Checked again, since another CPU may have claimed and promoted the tuple meanwhile.
     if tables::is_established(key) || foreign::is_expected(work.now, key) {
         PENDING.delete(key);
         return 0;

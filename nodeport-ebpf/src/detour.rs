@@ -8,8 +8,9 @@
 use nodeport_common::*;
 
 use crate::{
-    fragment,
+    foreign, fragment,
     maps::{Entries, PENDING},
+    shortcut,
     tables::{self, Table},
     work::{Decision, Work},
 };
@@ -39,7 +40,7 @@ pub fn begin(mut work: Work) -> Decision {
         crossing.destination_port = arrived.destination_port;
     }
 
-    if !add_entry(work, false) {
+    if foreign::is_active(work.now, &work.twin_key, LIFETIME) || !add_entry(work, false) {
         return work.drop(Reason::DetourClash);
     }
     work.flow.to = work.twin_key;
@@ -63,6 +64,7 @@ fn add_entry(mut work: Work, is_for_answers: bool) -> bool {
     {
         return false;
     }
+    shortcut::forget(&work.twin_key);
     work.twin = work.flow;
     if is_for_answers {
         work.twin.to = work.packet.tuple.reversed();

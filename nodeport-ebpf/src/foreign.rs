@@ -19,14 +19,25 @@ use crate::{
 /// Whether somebody else's flow is waiting for replies with this tuple.
 #[inline(always)]
 pub fn is_expected(now: Tick, reply: &Tuple) -> bool {
-    live_record(
-        now,
-        &Tuple {
-            side: Side::Ingress,
-            ..*reply
-        },
-    )
-    .is_some()
+    live_record(now, &at_ingress(reply)).is_some()
+}
+
+/// Whether somebody else's flow with this tuple, in either direction, has sent within `span`.
+#[inline(never)]
+pub fn is_active(now: Tick, tuple: &Tuple, span: Ticks) -> bool {
+    let has_sent = |reply: &Tuple| {
+        let record = FOREIGN.find(&at_ingress(reply));
+        record.is_some_and(|record| now.is_within(span, record.seen))
+    };
+    has_sent(tuple) || has_sent(&tuple.reversed())
+}
+
+#[inline(always)]
+fn at_ingress(tuple: &Tuple) -> Tuple {
+    Tuple {
+        side: Side::Ingress,
+        ..*tuple
+    }
 }
 
 /// Whether the packet belongs to a recorded flow, in either direction.

@@ -72,7 +72,7 @@ pub fn nodeport_out_l3(context: TcContext) -> i32 {
 /// removal are not two system calls with a reused tuple between them. Returns 1 if it removed the flow.
 #[classifier]
 pub fn nodeport_expire(context: TcContext) -> i32 {
-    let Some(mut work) = work::Work::of_this_cpu() else {
+    let Some(mut work) = work::Work::apart_from_packets() else {
         return 0;
     };
     let has_key = Skb::new(&context).load(ETHERNET, &mut work.packet.tuple);

@@ -82,7 +82,7 @@ pub static TRACING: Array<Tracing, 1> = Array::new();
 pub static TRACE: RingBuf<TraceEvent, { 1 << 20 }> = RingBuf::new();
 
 #[btf_map(name = "scratch")]
-pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
+pub static SCRATCH: PerCpuArray<Scratch, 2> = PerCpuArray::new();
 
 /// Access to a map's values in place.
 ///

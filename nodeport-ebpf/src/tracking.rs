@@ -216,8 +216,11 @@ pub fn save(mut work: Work) {
     work.twin.closed = is_closed;
 
     if !is_closed && work.flow.is_confirmed() && work.twin.is_confirmed() {
-        if work.table != Table::Established && tables::promote(work) {
-            return;
+        if work.table != Table::Established {
+            if tables::promote(work) {
+                return;
+            }
+            remember_confirmation(work);
         }
     } else if is_closed != was_closed {
         return tables::demote(work);
@@ -232,5 +235,16 @@ pub fn save(mut work: Work) {
         stored.state = work.flow.state;
         stored.checked = work.flow.checked;
         stored.generation = work.flow.generation;
+    }
+}
+
+/// For a flow that found no room, so that a later packet tries again.
+#[inline(always)]
+fn remember_confirmation(work: Work) {
+    if let Some(twin) = PENDING.find(&work.twin_key)
+        && matches!(twin.state, State::Answered)
+    {
+        twin.acknowledged = work.twin.acknowledged;
+        twin.state = work.twin.state;
     }
 }

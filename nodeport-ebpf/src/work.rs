@@ -110,6 +110,12 @@ impl Work {
         SCRATCH.pointer(&0).map(Self)
     }
 
+    /// For a program that the agent runs, which a packet can interrupt before Linux 6.3.
+    #[inline(always)]
+    pub fn apart_from_packets() -> Option<Self> {
+        SCRATCH.pointer(&1).map(Self)
+    }
+
     #[inline(always)]
     pub fn pass(mut self, reason: Reason) -> Decision {
         self.reason = reason;
@@ -128,7 +134,7 @@ impl Deref for Work {
 
     #[inline(always)]
     fn deref(&self) -> &Scratch {
-        // SAFETY: the value is this CPU's own, and these hooks do not interrupt one another.
+        // SAFETY: the value is this CPU's own, and its users do not interrupt one another.
         unsafe { &*self.0 }
     }
 }

@@ -94,3 +94,25 @@ fn flows_past_the_last_source_port_are_refused_and_evict_none() -> Result<()> {
     ensure!(crowded[0].ask(&mut first)?.peer == peer);
     others.iter().try_for_each(|path| path.open().map(drop))
 }
+
+#[test]
+fn a_flow_that_found_the_table_full_moves_in_once_there_is_room() -> Result<()> {
+    let rig = start(Mode::Xdp, &["--max-flows", "40"])?;
+    let [tcp, udp] = Protocol::ALL.map(|protocol| rig.paths(&[protocol])[2]);
+    let (before, capacity) = established(&rig)?;
+    let mut late = udp.dial().connect()?;
+    udp.ask(&mut late)?;
+    let crowd: Vec<_> = (before..capacity)
+        .map(|_| tcp.open())
+        .collect::<Result<_>>()?;
+    udp.ask(&mut late)?;
+    ensure!(established(&rig)?.0 == capacity);
+
+    drop(crowd);
+    eventually("only the late flow is new in the table", || {
+        udp.ask(&mut late)?;
+        let (flows, _) = established(&rig)?;
+        ensure!(flows == before + 1, "{flows} flows");
+        Ok(())
+    })
+}

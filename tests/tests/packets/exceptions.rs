@@ -242,3 +242,19 @@ fn a_flow_of_the_host_that_meets_ours_gets_another_source_port() {
         rig.reply(case, Step::Reply);
     }
 }
+
+#[test]
+fn a_detour_leaves_the_clients_direct_flow_to_the_same_pod_alone() {
+    let rig = rig();
+    let case = Case::new(Family::V4, Transport::Udp);
+    rig.establish(case);
+    let request = case.opening(REMOTE_PORT);
+    let direct = request.between(case.client(), case.remote_pod()).bytes();
+    rig.expect_untouched(Hook::Ingress(FRONT), &direct);
+
+    let before = rig.count(Reason::DetourClash);
+    let odd = request.with(|frame| frame.has_options = true).bytes();
+    rig.expect_at_tc(FRONT, &odd, Drop, &odd);
+    assert_eq!(rig.count(Reason::DetourClash), before + 1);
+    rig.expect_untouched(Hook::Egress(BACK, FRONT), &direct);
+}
