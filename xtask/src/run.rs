@@ -1,23 +1,23 @@
 //! `cargo xtask run`, `soak` and `bench`: build as the user, then hand over to root.
 
-use std::{env, ffi::OsString, os::unix::process::CommandExt, process::Command};
+use std::{env, ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 
 use crate::{cargo, root, setup};
 
 pub fn demo() -> Result<()> {
-    hand_over(&mut task_in_lab("demo")?)
+    hand_over(&mut task_in_lab("demo", &cargo::nodeport_to_run()?)?)
 }
 
 /// Passes on this process's own options.
 pub fn soak() -> Result<()> {
-    hand_over(task_in_lab("soak-as-root")?.args(env::args_os().skip(2)))
+    hand_over(task_in_lab("soak-as-root", &cargo::nodeport_to_run()?)?.args(env::args_os().skip(2)))
 }
 
-fn task_in_lab(task: &str) -> Result<Command> {
+pub fn task_in_lab(task: &str, nodeport: &Path) -> Result<Command> {
     setup::lab()?;
-    let mut xtask = root::lab_command(env::current_exe()?, &cargo::nodeport_to_run()?)?;
+    let mut xtask = root::lab_command(env::current_exe()?, nodeport)?;
     xtask.arg(task);
     Ok(xtask)
 }

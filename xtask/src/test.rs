@@ -1,6 +1,6 @@
 //! `cargo xtask test`: lints, then the tests on this kernel, under kubelets and on guest kernels.
 
-use std::path::Path;
+use std::{path::Path, process::Stdio};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -10,7 +10,7 @@ use crate::{
     deploy,
     guest::{self, Suite},
     process::{Run, step},
-    root,
+    root, run,
     setup::{self, kernel::Series},
     static_link,
 };
@@ -59,6 +59,10 @@ pub fn run(options: &Options) -> Result<()> {
         test_on_host(&nodeport, filter)?;
     }
     if everything {
+        step("Running the demonstration");
+        run::task_in_lab("demo", &nodeport)?
+            .stdin(Stdio::null())
+            .run()?;
         test_under_kubelets(None)?;
     }
     let suite = Suite {

@@ -65,21 +65,21 @@ fn each_state_has_its_own_time_out_and_a_forged_reset_changes_none() -> Result<(
     // The backend would keep the unanswered handshake alive by repeating itself.
     tcp.pod.namespace.sysctl("ipv4/tcp_synack_retries", "0")?;
     let mut flags = Vec::new();
-    let mut shorten = |states: &[&str]| {
-        flags.extend(states.iter().map(|state| format!("--{state}-timeout=1s")));
+    let mut shorten = |states: &[&str], to: &str| {
+        flags.extend(states.iter().map(|state| format!("--{state}-timeout={to}")));
         rig.agent
             .restart(&flags.iter().map(String::as_str).collect::<Vec<_>>())
     };
-    shorten(&["opening", "closed", "udp"])?;
+    shorten(&["opening", "closed", "udp"], "1s")?;
     wait_for(&["TCP established", "TCP half-closed", "UDP established"])?;
-    shorten(&["half-closed", "udp-stream"])?;
+    shorten(&["half-closed", "udp-stream"], "4s")?;
     wait_for(&["TCP established"])?;
     tcp.ask(&mut lasting)?;
 
     // The agent must take the idle flows out of the maps, and leave the busy ones.
     let busy = rig.paths(&Protocol::ALL);
     Load::on(busy.clone()).only_held_flows().survives(|_| {
-        shorten(&["established"])?;
+        shorten(&["established"], "4s")?;
         eventually("only the busy flows are in the maps", || {
             let status = rig.agent.status()?;
             let used = (table(&status, "flows")?.0, table(&status, "pending")?.0);

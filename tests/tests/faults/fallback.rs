@@ -102,9 +102,14 @@ fn uninstall_waits_for_the_reply_to_a_datagram() -> Result<()> {
     let client = path.dial().connect()?;
     client.socket().send(b"?")?;
     let (_, peer) = backend.recv_from(&mut [0])?;
-    let mut uninstall = rig.agent.command(&["uninstall", "--drain", "5s"])?;
+    let mut uninstall = rig.agent.command(&["uninstall", "--drain", "10s"])?;
     thread::scope(|scope| {
         let uninstall = scope.spawn(|| uninstall.read());
+        eventually("it has begun to drain", || {
+            ensure!(rig.agent.status()?["bypass"] == true);
+            Ok(())
+        })?;
+        // Time enough for it to finish, if it did not wait.
         thread::sleep(Duration::from_secs(1));
         backend.send_to(b"!", peer)?;
         ensure!(client.socket().read(&mut [0])? == 1);

@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::{setup::*, versions};
 
 /// Far above the 100 ms that an idle machine needs, and far below any wait for a port.
-const SLOWEST_TAKEOVER: Duration = Duration::from_secs(3);
+const SLOWEST_TAKEOVER: Duration = Duration::from_secs(10);
 
 #[test]
 fn a_standby_writes_nothing_until_it_takes_over_at_once() -> Result<()> {

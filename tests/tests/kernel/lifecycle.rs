@@ -49,7 +49,7 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
     };
 
     let agent = lab.agent_for(node, mode);
-    start(&lab, &agent)?;
+    start(&lab, &agent, &[])?;
     let attached = Hooks {
         clsact_filters: (kernel_version()? < FIRST_WITH_TCX).into(),
         native_xdp: mode == Mode::Xdp,
@@ -73,10 +73,15 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
     all_forward().context("with no agent")?;
     go_on(&mut held).context("with no agent")?;
 
-    start(&lab, &agent)?;
+    // The verifier sees the programs' diagnostics only when they are on.
+    start(&lab, &agent, &["--log-level", "debug"])?;
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
     all_forward().context("after a restart")?;
     go_on(&mut held).context("after a restart")?;
+    eventually("the programs log a flow", || {
+        ensure!(agent.log()?.contains("new flow to node port"));
+        Ok(())
+    })?;
 
     agent.stop()?;
     agent.command(&["uninstall"])?.read()?;
@@ -94,8 +99,8 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
 }
 
 /// A failure carries the whole log, because a verifier's complaint is longer than a log's tail.
-fn start(lab: &Lab, agent: &Agent) -> Result<()> {
-    agent.start(&[]).with_context(|| {
+fn start(lab: &Lab, agent: &Agent, flags: &[&str]) -> Result<()> {
+    agent.start(flags).with_context(|| {
         let log = Path::new(Sandbox::LOGS).join(format!("{}-nodeport", lab.nodes[0].name()));
         fs::read_to_string(lab.sandbox.outside(log)).unwrap_or_default()
     })

@@ -91,6 +91,7 @@ fn a_collision_gets_one_event_from_two_agents(rig: &Rig) -> Result<()> {
     );
     assert_eq!(events[2], first[0]);
     rig.wait_for_metric("event_errors_total", |count| count == 0.0)?;
+    rig.wait_for_metric("unserved_claims", |count| count > 0.0)?;
     rig.wait_for_findings(&["reserved-port", "collision"])?;
     cluster.delete(&services[1])
 }
@@ -101,6 +102,7 @@ fn an_outage_is_two_lines_and_leaves_the_node_in_service(rig: &Rig) -> Result<()
     server.kill();
     // Each of the three watches fails five times in more than --stale-after.
     rig.wait_for_metric("api_errors_total", |count| count >= 15.0)?;
+    rig.wait_for_metric("source_failing", |flag| flag == 1.0)?;
     assert_has(rig.wait_for_findings(&["source"])?, &["watching"]);
     assert_eq!(rig.get(LISTEN_PORT, "/readyz")?.0, 200);
     rig.dial(Protocol::Tcp, port).ask()?.answer()?;

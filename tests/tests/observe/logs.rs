@@ -76,3 +76,12 @@ fn a_host_that_is_not_fit_gets_one_line_with_the_fix() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn the_debug_log_has_the_programs_own_diagnostics() -> Result<()> {
+    let rig = Rig::start(&["--log-level", "debug"])?;
+    let port = rig.serve([rig.remote_pod()])?;
+    rig.dial(Protocol::Tcp, port).ask()?.answer()?;
+    rig.wait_for_log(&format!("new flow to node port {port}"))
+        .map(drop)
+}
