@@ -1,6 +1,6 @@
 //! `cargo xtask test`: lints, then the tests on this kernel, under kubelets and on guest kernels.
 
-use std::{path::Path, process::Stdio};
+use std::{path::Path, process::Stdio, thread};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -17,6 +17,9 @@ use crate::{
 
 /// The integration tests that run in guests. `kernel` runs nowhere else.
 const GUEST_TESTS: &[&str] = &["kernel", "packets"];
+
+/// Each may have an API server of its own.
+const MOST_TESTS_AT_ONCE: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -73,9 +76,7 @@ pub fn run(options: &Options) -> Result<()> {
             .collect::<Result<_>>()?,
         filter,
     };
-    kernels
-        .iter()
-        .try_for_each(|kernel| guest::run(kernel, &suite))
+    guest::run_on_all(&kernels, &suite)
 }
 
 const KUBELET_SELECTION: &[&str] = &["--test", "kubelet", "--bin", "nodeport"];
@@ -130,10 +131,13 @@ fn test_on_host(nodeport: &Path, filter: Option<&str>) -> Result<()> {
     let launcher = root::lab_launcher(nodeport)?;
     let runner: Option<Vec<_>> = launcher.iter().map(|word| word.to_str()).collect();
     let runner = serde_json::to_string(&runner.context("a folder on PATH is not named in UTF-8")?)?;
+    // Most tests spend much of their time waiting.
+    let threads = (2 * thread::available_parallelism()?.get()).min(MOST_TESTS_AT_ONCE);
     cargo::command("test")
         .arg("--config")
         .arg(format!("target.'cfg(unix)'.runner={runner}"))
         .args(["--no-fail-fast", "--"])
+        .arg(format!("--test-threads={threads}"))
         .args(filter)
         .run()
 }

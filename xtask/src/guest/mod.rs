@@ -4,8 +4,10 @@ mod initramfs;
 
 use std::{
     fs,
+    io::{self, BufRead, BufReader},
     path::PathBuf,
     process::{Command, Stdio},
+    thread,
 };
 
 use anyhow::{Context, Result, bail};
@@ -36,13 +38,23 @@ pub struct Suite<'a> {
     pub filter: Option<&'a str>,
 }
 
-pub fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
+/// All at once, since one guest keeps little more than one core busy.
+pub fn run_on_all(kernels: &[Kernel], suite: &Suite) -> Result<()> {
+    thread::scope(|scope| {
+        let start = |kernel| scope.spawn(move || run(kernel, suite));
+        let guests: Vec<_> = kernels.iter().map(start).collect();
+        let mut guests = guests.into_iter();
+        guests.try_for_each(|guest| guest.join().expect("it reports its errors"))
+    })
+}
+
+fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
     step(format!("Testing on Linux {} in QEMU", kernel.release));
     let scratch = tempfile::tempdir()?;
     let archive = initramfs::build(kernel, suite, scratch.path())?;
 
     // Three serial ports: the kernel's log, the tests' output, and the verdict.
-    let status = Command::new("timeout")
+    let mut qemu = Command::new("timeout")
         .args(["--foreground", TIME_LIMIT])
         .arg(nodeport_lab::tools::require(qemu::PROGRAM)?)
         .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "2G"])
@@ -60,8 +72,14 @@ pub fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
         .arg(archive)
         .current_dir(&scratch)
         .stdin(Stdio::null())
-        .status()
+        .stdout(Stdio::piped())
+        .spawn()
         .context("cannot start QEMU")?;
+    let output = BufReader::new(qemu.stdout.take().context("QEMU has no pipe")?);
+    for line in output.split(b'\n').map_while(io::Result::ok) {
+        println!("[{}] {}", kernel.release, String::from_utf8_lossy(&line));
+    }
+    let status = qemu.wait()?;
 
     let recorded = |port| {
         let bytes = fs::read(scratch.path().join(port)).unwrap_or_default();
