@@ -62,7 +62,7 @@ pub struct Counters {
 
 /// The node is named as its namespace is.
 pub struct Agent {
-    namespace: Namespace,
+    pub(crate) namespace: Namespace,
     source: Source,
     mode: Mode,
     process: Mutex<Option<Process>>,
@@ -117,6 +117,13 @@ impl Agent {
             command.args(["--pod-cidrs", &pods.cidrs().join(",")]);
         }
         command.args(flags);
+        Ok(command)
+    }
+
+    /// The same, by another binary.
+    pub fn run_command_of(&self, binary: &Path, flags: &[&str]) -> Result<Command> {
+        let mut command = self.namespace.command(binary)?;
+        command.args(self.run_command(flags)?.get_args());
         Ok(command)
     }
 

@@ -24,6 +24,7 @@ pub mod rig;
 mod run;
 pub mod sandbox;
 pub mod soak;
+pub mod standby;
 pub mod tools;
 pub mod traffic;
 mod tun;

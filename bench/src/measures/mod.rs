@@ -69,6 +69,8 @@ pub const SUITES: &[Suite] = &[
         Contender::is_nodeport,
         scale::event_to_map::run,
     ),
+    suite("commands", Contender::is_nodeport, scale::commands::run),
+    suite("takeover", Contender::is_nodeport, scale::takeover::run),
 ];
 
 pub struct Bench<'a> {

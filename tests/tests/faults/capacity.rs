@@ -27,7 +27,9 @@ fn the_default_table_holds_its_flows_refuses_more_and_can_grow_while_full() -> R
     let full = u64::from(DEFAULT_FLOWS);
     let roll = |flows: &str| {
         let flags = [NO_EXPIRY, ["--max-flows", flows]].concat();
-        stand_by(&rig, &tools::nodeport()?, &flags)?.succeed(&rig)
+        rig.agent
+            .stand_by(&tools::nodeport()?, &flags)?
+            .succeed(&rig.agent)
     };
 
     Load::on(every_route(&rig)).only_held_flows().survives(|_| {

@@ -1,7 +1,6 @@
 //! Two agents on one node.
 
 use std::{
-    os::unix::net::UnixStream,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -10,7 +9,6 @@ use std::{
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use nodeport_lab::{rig::Rig, traffic::http, *};
-use serde_json::Value;
 
 use crate::{setup::*, versions};
 
@@ -22,7 +20,7 @@ fn a_standby_writes_nothing_until_it_takes_over_at_once() -> Result<()> {
     let rig = start(Mode::Xdp, &[])?;
     Load::on(every_route(&rig)).survives(|_| {
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-            let standby = stand_by(&rig, &tools::nodeport()?, &[])?;
+            let standby = rig.agent.stand_by(&tools::nodeport()?, &[])?;
             let send = |signal| rig.agent.with_process(|process| process.signal(signal));
             send(Signal::SIGSTOP)?;
             // The standby's answer on the health check port shows that it knows the Service.
@@ -38,7 +36,7 @@ fn a_standby_writes_nothing_until_it_takes_over_at_once() -> Result<()> {
 
             let start = Instant::now();
             send(signal)?;
-            eventually("the standby writes", || is_active(&rig, &standby))?;
+            eventually("the standby writes", || standby.is_active())?;
             let took = start.elapsed();
             println!("took over {took:.1?} after {signal}");
             ensure!(took < SLOWEST_TAKEOVER, "the takeover took {took:?}");
@@ -53,13 +51,6 @@ fn a_standby_writes_nothing_until_it_takes_over_at_once() -> Result<()> {
 }
 
 /// Asks as `nodeport probe` does, without the time that a process takes to start.
-fn is_active(rig: &Rig, standby: &Standby) -> Result<()> {
-    let socket = UnixStream::connect(rig.sandbox.outside(&standby.socket))?;
-    let state: Value = serde_json::from_reader(std::io::BufReader::new(socket))?;
-    ensure!(state["active"] == true, "it stands by");
-    Ok(())
-}
-
 #[test]
 fn health_checks_are_answered_throughout_rolls_that_succeed_fail_or_are_called_off() -> Result<()> {
     let rig = start(Mode::Tc, &[])?;
@@ -86,11 +77,17 @@ fn health_checks_are_answered_throughout_rolls_that_succeed_fail_or_are_called_o
             })
         };
         let rolls = (0..2).try_for_each(|_| {
-            ensure!(!run_command(&rig, &broken, &[])?.output()?.status.success());
-            stand_by(&rig, &this, &[])?.process.stop()?;
-            let standby = stand_by(&rig, &this, &[])?;
+            ensure!(
+                !rig.agent
+                    .run_command_of(&broken, &[])?
+                    .output()?
+                    .status
+                    .success()
+            );
+            rig.agent.stand_by(&this, &[])?.process.stop()?;
+            let standby = rig.agent.stand_by(&this, &[])?;
             one_more_check()?;
-            standby.succeed(&rig)?;
+            standby.succeed(&rig.agent)?;
             one_more_check()
         });
         is_over.store(true, Relaxed);

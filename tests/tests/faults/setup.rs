@@ -1,6 +1,6 @@
 //! What the scenarios share.
 
-use std::{path::Path, process::Command, time::Duration};
+use std::{process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{rig::Rig, *};
@@ -27,44 +27,6 @@ pub fn every_route(rig: &Rig) -> Vec<Target<'_>> {
     paths
         .flat_map(|path| callers.map(|caller| path.by(caller).into()))
         .collect()
-}
-
-/// The rig's `nodeport run`, by another binary.
-pub fn run_command(rig: &Rig, binary: &Path, flags: &[&str]) -> Result<Command> {
-    let mut command = rig.node().namespace.command(binary)?;
-    command.args(rig.agent.run_command(flags)?.get_args());
-    Ok(command)
-}
-
-/// Starts a second agent, and waits until it says what a DaemonSet's roll waits for.
-pub fn stand_by(rig: &Rig, binary: &Path, flags: &[&str]) -> Result<Standby> {
-    let name = format!("standby-{}", rig.fresh_node_port());
-    let socket = format!("{}/{name}.sock", Sandbox::DIR);
-    let mut command = run_command(rig, binary, flags)?;
-    command.args(["--probe-socket", &socket]);
-    let mut process = rig.node().namespace.spawn(&name, command)?;
-    process.wait_until(|_| {
-        let probe = ["probe", "ready", "--probe-socket", &socket];
-        let answer = rig.agent.command(&probe)?.read()?;
-        ensure!(answer.contains("without the lock"), "{answer}");
-        Ok(())
-    })?;
-    Ok(Standby { process, socket })
-}
-
-pub struct Standby {
-    pub process: Process,
-    /// As processes in the sandbox name it.
-    pub socket: String,
-}
-
-impl Standby {
-    /// Stops the rig's agent, and becomes it.
-    pub fn succeed(self, rig: &Rig) -> Result<()> {
-        ensure!(rig.agent.stop()?.success());
-        rig.agent.adopt(self.process);
-        rig.agent.wait_until_ready()
-    }
 }
 
 /// The one line with which a command must refuse to do its job.

@@ -26,7 +26,9 @@ fn flows_survive_other_programs_and_table_sizes(mode: Mode) -> Result<()> {
         idle.push((path, path.open()?));
     }
     let roll = |binary: &Path, flows: u64| {
-        stand_by(&rig, binary, &["--max-flows", &flows.to_string()])?.succeed(&rig)?;
+        rig.agent
+            .stand_by(binary, &["--max-flows", &flows.to_string()])?
+            .succeed(&rig.agent)?;
         wait_for_table_size(&rig, flows)?;
         attached_programs(&rig)
     };
@@ -67,7 +69,10 @@ fn a_version_that_cannot_load_or_read_the_pins_leaves_them_forwarding() -> Resul
     let rig = start(Mode::Xdp, &[])?;
     let broken = versions::unloadable(&rig.sandbox)?;
     let fails_to_load = || {
-        let output = run_command(&rig, &broken, &["--max-flows", "10"])?.output()?;
+        let output = rig
+            .agent
+            .run_command_of(&broken, &["--max-flows", "10"])?
+            .output()?;
         let printed = String::from_utf8(output.stderr)?;
         let is_told = printed.contains("the kernel rejected");
         ensure!(output.status.code() == Some(2) && is_told, "{printed}");

@@ -2,10 +2,12 @@
 
 pub(super) mod api_to_wire;
 pub(super) mod cold_start;
+pub(super) mod commands;
 pub(super) mod event_to_map;
 pub(super) mod many_ports;
 pub(super) mod memory;
 mod probe;
+pub(super) mod takeover;
 
 use anyhow::Result;
 
