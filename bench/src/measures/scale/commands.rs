@@ -5,13 +5,18 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::{
-    lab::cluster::{node_port_range, numbered_service},
+    lab::{
+        cluster::{node_port_range, numbered_service},
+        topology::Frontend,
+    },
     measures::{Bench, Findings},
     progress,
     report::{Row, Unit, target::Verdict},
 };
 
 const ROUNDS: usize = 7;
+/// Of the API server's default range. `audit` asks about every port that has no owner.
+const USUAL_RANGE_SIZE: u16 = 2_768;
 
 pub fn run(bench: &mut Bench) -> Result<Findings> {
     bench.keep_one_agent();
@@ -26,7 +31,12 @@ pub fn run(bench: &mut Bench) -> Result<Findings> {
     let manifest = sandbox.write("checked.json", service.object().to_string())?;
     let (port, manifest) = (service.node_port.to_string(), manifest.to_string_lossy());
     let range = format!("--node-port-range={}", node_port_range());
-    let commands: [&[&str]; 8] = [
+    let first = Frontend::FIRST_PORT;
+    let usual_range = format!(
+        "--node-port-range={first}-{}",
+        first + USUAL_RANGE_SIZE.max(size) - 1
+    );
+    let commands: [&[&str]; 9] = [
         &["list"],
         &["flows"],
         &["status"],
@@ -34,6 +44,7 @@ pub fn run(bench: &mut Bench) -> Result<Findings> {
         &["wait", &port, "--for=programmed"],
         &["explain", &port, &range],
         &["check", "-f", &manifest, &range],
+        &["audit", &usual_range],
         &["audit", &range],
     ];
     let row = |words: &[&str]| {
@@ -41,6 +52,8 @@ pub fn run(bench: &mut Bench) -> Result<Findings> {
         Row::new(words[0], &description, Unit::Milliseconds)
     };
     let mut rows = commands.map(row);
+    rows[7].description += ", a range of the default size";
+    rows[8].description += &format!(", the range {}", node_port_range());
     for round in 0..rounds {
         progress::count("round", round, rounds);
         for (words, row) in commands.iter().zip(&mut rows) {
@@ -56,6 +69,14 @@ pub fn run(bench: &mut Bench) -> Result<Findings> {
             );
         }
     }
-    let targets = vec![Verdict::under("Every command", &rows, own, 1000.0)];
+    let targets = vec![
+        Verdict::under(
+            "Every command, at the default range's size",
+            &rows[..8],
+            own,
+            1000.0,
+        ),
+        Verdict::under("`audit` of the wide range", &rows[8..], own, 1000.0),
+    ];
     Ok((rows.into(), targets))
 }
