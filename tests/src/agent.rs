@@ -16,6 +16,7 @@ use crate::{
     pins::{self, BpfObject},
     tools,
     traffic::http,
+    wait_for_line,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -182,6 +183,10 @@ impl Agent {
     /// What the running agent has logged.
     pub fn log(&self) -> Result<String> {
         self.with_process(|process| process.log())
+    }
+
+    pub fn wait_for_log(&self, text: &str) -> Result<String> {
+        wait_for_line(|| self.log(), text)
     }
 
     /// The report of `nodeport status`, with or without findings.

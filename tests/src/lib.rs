@@ -42,4 +42,4 @@ pub use process::{CommandExt, Process};
 pub use run::Run;
 pub use sandbox::Sandbox;
 pub use traffic::{Answer, Connection, Dial, Load, Outcome, Server, Target};
-pub use wait::eventually;
+pub use wait::{eventually, wait_for_line};

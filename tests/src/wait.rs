@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// How long anything that should happen may take on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -30,4 +30,13 @@ pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Resul
             Err(_) => thread::sleep((start.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
         }
     }
+}
+
+/// Returns the first line of a growing log that has this text.
+pub fn wait_for_line(log: impl Fn() -> Result<String>, text: &str) -> Result<String> {
+    eventually(&format!("a line has {text:?}"), || {
+        let log = log()?;
+        let line = log.lines().find(|line| line.contains(text));
+        line.map(str::to_owned).with_context(|| log.clone())
+    })
 }

@@ -54,7 +54,7 @@ fn the_default_table_holds_its_flows_refuses_more_and_can_grow_while_full() -> R
         })?;
 
         roll("1000")?;
-        wait_for_log(&rig.agent, "too low for the live flows")?;
+        rig.agent.wait_for_log("too low for the live flows")?;
         roll("300000")?;
         wait_for_table_size(&rig, 300_000)?;
         let moved = established(&rig)?;

@@ -92,11 +92,3 @@ pub fn wait_for_table_size(rig: &Rig, flows: u64) -> Result<()> {
         Ok(())
     })
 }
-
-pub fn wait_for_log(agent: &Agent, text: &str) -> Result<()> {
-    eventually(&format!("the log has {text:?}"), || {
-        let log = agent.log()?;
-        ensure!(log.contains(text), "{log}");
-        Ok(())
-    })
-}

@@ -78,10 +78,7 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
     all_forward().context("after a restart")?;
     go_on(&mut held).context("after a restart")?;
-    eventually("the programs log a flow", || {
-        ensure!(agent.log()?.contains("new flow to node port"));
-        Ok(())
-    })?;
+    agent.wait_for_log("new flow to node port")?;
 
     agent.stop()?;
     agent.command(&["uninstall"])?.read()?;

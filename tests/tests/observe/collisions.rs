@@ -73,11 +73,11 @@ fn only_listeners_that_lose_traffic_are_collisions() -> Result<()> {
     );
 
     assert_has(
-        rig.wait_for_log(&format!("0.0.0.0:{early}"))?,
+        rig.agent.wait_for_log(&format!("0.0.0.0:{early}"))?,
         &["WARN", &own_pid()],
     );
     drop((early_listener, late_listener));
-    rig.wait_for_log("the collision has ended")?;
+    rig.agent.wait_for_log("the collision has ended")?;
     rig.wait_for_findings(&[])?;
     Ok(())
 }

@@ -112,7 +112,7 @@ fn a_taken_listen_port_is_named_and_retried() -> Result<()> {
     rig.agent.start(&[])?;
 
     assert_has(
-        rig.wait_for_log("cannot listen")?,
+        rig.agent.wait_for_log("cannot listen")?,
         &[&own_pid(), "--listen"],
     );
     rig.wait_for_findings(&["listen"])?;

@@ -73,7 +73,7 @@ fn a_collision_gets_one_event_from_two_agents(rig: &Rig) -> Result<()> {
         "--stale-after",
         "3s",
     ])?;
-    rig.wait_for_log("collision: ")?;
+    rig.agent.wait_for_log("collision: ")?;
     // Events go out in order, so once these exist the old collision has had its second turn.
     let _later = rig.listen(later)?;
     let services = [
@@ -109,7 +109,7 @@ fn an_outage_is_two_lines_and_leaves_the_node_in_service(rig: &Rig) -> Result<()
 
     server.restart()?;
     wait::within(3 * wait::PATIENCE, "the trouble ends", || {
-        rig.wait_for_log("being followed again")
+        rig.agent.wait_for_log("being followed again")
     })?;
     let log = rig.agent.log()?;
     let told = log.lines().filter(|line| line.contains("watching"));

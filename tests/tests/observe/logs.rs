@@ -82,6 +82,7 @@ fn the_debug_log_has_the_programs_own_diagnostics() -> Result<()> {
     let rig = Rig::start(&["--log-level", "debug"])?;
     let port = rig.serve([rig.remote_pod()])?;
     rig.dial(Protocol::Tcp, port).ask()?.answer()?;
-    rig.wait_for_log(&format!("new flow to node port {port}"))
+    rig.agent
+        .wait_for_log(&format!("new flow to node port {port}"))
         .map(drop)
 }

@@ -136,11 +136,6 @@ impl Rig {
         })
     }
 
-    /// Waits for a line of the running agent's log.
-    pub fn wait_for_log(&self, text: &str) -> Result<String> {
-        wait_for_line(|| self.agent.log(), text)
-    }
-
     /// An agent that need not become ready.
     pub fn spawn_agent(&self, label: &str, flags: &[&str]) -> Result<Process> {
         self.node()
@@ -155,14 +150,6 @@ impl Rig {
         setpriv.arg(command.get_program()).args(command.get_args());
         Ok(setpriv)
     }
-}
-
-pub fn wait_for_line(log: impl Fn() -> Result<String>, text: &str) -> Result<String> {
-    eventually(&format!("a line has {text:?}"), || {
-        let log = log()?;
-        let line = log.lines().find(|line| line.contains(text));
-        line.map(str::to_owned).with_context(|| log.clone())
-    })
 }
 
 /// The exit status, and standard output followed by standard error.
