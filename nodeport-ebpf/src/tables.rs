@@ -31,7 +31,8 @@ fn previous<'run>(key: &Tuple) -> Option<&'run mut Flow> {
     FLOW_TABLES.get(PREVIOUS_TABLE)?.find(key)
 }
 
-/// Also finds an entry that a resize has yet to move.
+/// For writing: the newest copy, or else an entry that a resize has yet to move. It can miss one
+/// that is moving, which [`is_established`] cannot.
 #[inline(always)]
 pub fn any_established<'run>(key: &Tuple) -> Option<&'run mut Flow> {
     established(key).or_else(|| previous(key))
