@@ -41,5 +41,5 @@ pub use network::{Access, Host, Network, NetworkOptions, Node, Pod, PodNetwork};
 pub use process::{CommandExt, Process};
 pub use run::Run;
 pub use sandbox::Sandbox;
-pub use traffic::{Answer, Connection, Dial, Load, Outcome, Server, Target};
+pub use traffic::{Answer, Connection, Dial, Load, Outcome, Server, Target, fresh_source_port};
 pub use wait::{eventually, wait_for_line};

@@ -3,7 +3,8 @@
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::atomic::{AtomicU64, Ordering},
+    ops::Range,
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering},
     time::Duration,
 };
 
@@ -241,6 +242,15 @@ fn read_answer(mut reply: impl BufRead) -> Result<Answer> {
     let mut line = String::new();
     reply.read_line(&mut line)?;
     line.parse()
+}
+
+/// A source port that has not been used lately. One that the kernel chose could be that of a recent
+/// flow, which would then go on.
+pub fn fresh_source_port() -> u16 {
+    /// Above the listeners of kube-proxy and the agent, and below the node ports.
+    const PORTS: Range<u16> = 11_000..30_000;
+    static TAKEN: AtomicUsize = AtomicUsize::new(0);
+    PORTS.start + (TAKEN.fetch_add(1, Ordering::Relaxed) % PORTS.len()) as u16
 }
 
 /// A payload that no other request has.

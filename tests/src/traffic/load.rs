@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Answer, Connection, Dial, Outcome};
+use super::{Answer, Connection, Dial, Outcome, fresh_source_port};
 use crate::{Family, Host, Pod, Protocol, eventually, rig::Path, wait::PATIENCE};
 
 const PAUSE: Duration = Duration::from_millis(4);
@@ -216,7 +216,7 @@ impl<'a> Load<'a> {
         for target in targets.take_while(|_| self.goes_on()) {
             let dial = match target.protocol {
                 Protocol::Tcp => target.dial(),
-                Protocol::Udp => target.dial().source_port(next_source_port()),
+                Protocol::Udp => target.dial().source_port(fresh_source_port()),
             };
             if let Err(error) = self.open(target, dial) {
                 self.fail("new", &error);
@@ -297,10 +297,4 @@ struct Flow<'a> {
     target: &'a Target<'a>,
     connection: Connection,
     first: Answer,
-}
-
-/// A port that the kernel chose could be that of a recent UDP flow, which would then go on.
-fn next_source_port() -> u16 {
-    static TAKEN: AtomicU64 = AtomicU64::new(0);
-    (11_000 + TAKEN.fetch_add(1, Relaxed) % 19_000) as u16
 }

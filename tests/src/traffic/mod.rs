@@ -13,7 +13,7 @@ pub(crate) mod worker;
 use std::{fmt, net::SocketAddr, str::FromStr};
 
 use anyhow::{Context, Error, Result};
-pub use client::{Connection, Dial, Outcome};
+pub use client::{Connection, Dial, Outcome, fresh_source_port};
 pub use load::{Load, Tally, Target};
 pub use server::Server;
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    Access, Connection, Outcome, PodNetwork, Protocol, Service, eventually,
+    Access, Connection, Outcome, PodNetwork, Protocol, Service, eventually, fresh_source_port,
     link::Device,
     network::UPLINK,
     rig::{Path, Rig},
@@ -12,7 +12,7 @@ use nodeport_lab::{
 
 use crate::{
     equipment::{Packet, Tap},
-    setup::{BOTH, FLOATING, Setup, unused_port},
+    setup::{BOTH, FLOATING, Setup},
 };
 
 scenarios!([tc, xdp]:
@@ -93,7 +93,7 @@ fn the_first_packet_waits_for_an_unknown_neighbour(setup: Setup) -> Result<()> {
         // A flow that knows the neighbour must not lend it to the next.
         let _earlier = path.open()?;
         rig.node().namespace.ip("neighbour flush all")?;
-        let sent = Packet::opening(path, unused_port());
+        let sent = Packet::opening(path, fresh_source_port());
         tap.send(&sent)?;
         tap.find("the answer to the only packet", |frame| {
             Packet::parse(frame).filter(|reply| {

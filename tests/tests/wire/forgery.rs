@@ -4,11 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use nodeport_common::Reason;
-use nodeport_lab::{Family, PodNetwork, rig::Path};
+use nodeport_lab::{Family, PodNetwork, fresh_source_port, rig::Path};
 
 use crate::{
     equipment::{Packet, Tap},
-    setup::{BOTH, Setup, unused_port},
+    setup::{BOTH, Setup},
 };
 
 scenarios!([tc, xdp, stack]: a_pod_cannot_answer_for_a_backend);
@@ -92,7 +92,7 @@ fn martian_sources_are_dropped_and_counted(setup: Setup) -> Result<()> {
                 tap.send(
                     &Packet::new(
                         path.protocol,
-                        SocketAddr::new(source, unused_port()),
+                        SocketAddr::new(source, fresh_source_port()),
                         path.target,
                     )
                     .carrying(b"lie"),

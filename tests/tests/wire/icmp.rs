@@ -4,7 +4,7 @@ use std::{io::ErrorKind, net::UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    Access, Family, Outcome, PodNetwork, Protocol, Service,
+    Access, Family, Outcome, PodNetwork, Protocol, Service, fresh_source_port,
     link::VXLAN_MTU,
     network::LAN,
     network::OUTSIDE,
@@ -14,7 +14,7 @@ use nodeport_lab::{
 
 use crate::{
     equipment::{IcmpError, Packet, Tap, icmp_errors, set_option},
-    setup::{BOTH, FLOATING, Setup, TCP, UDP, unused_port},
+    setup::{BOTH, FLOATING, Setup, TCP, UDP},
 };
 
 scenarios!([tc, xdp, strict, stack]:
@@ -37,7 +37,7 @@ fn errors_are_translated_both_ways(setup: Setup) -> Result<()> {
         rig.publish(&service.target_port(CLOSED_PORT))?;
         let path = path.port(port);
 
-        let sent = Packet::opening(path, unused_port()).carrying(b"anybody there?");
+        let sent = Packet::opening(path, fresh_source_port()).carrying(b"anybody there?");
         let error = error_for(&rig, &sent)?;
         ensure!(error.kind == by_family(path, [3, 3], [1, 4]), "{error:?}");
         ensure!(path.dial().ask()? == Outcome::Refused);
@@ -46,7 +46,7 @@ fn errors_are_translated_both_ways(setup: Setup) -> Result<()> {
         let address = path.pod.addresses.socket(path.family, CLOSED_PORT);
         let backend = path.pod.namespace.enter(|| Ok(UdpSocket::bind(address)?))?;
         backend.set_read_timeout(Some(PATIENCE))?;
-        Tap::on_client(&rig)?.send(&Packet::opening(path, unused_port()).carrying(b"bye"))?;
+        Tap::on_client(&rig)?.send(&Packet::opening(path, fresh_source_port()).carrying(b"bye"))?;
         backend.connect(backend.recv_from(&mut [0; 8])?.1)?;
         backend.send(b"wait")?;
         let heard = backend.recv(&mut [0; 8]).map_err(|error| error.kind());
@@ -79,7 +79,7 @@ fn the_dialled_address_reports_what_cannot_be_forwarded(setup: Setup) -> Result<
     rig.each(BOTH, |path| {
         let path = path.at(FLOATING);
         let mut connection = path.open()?;
-        let new = || Packet::opening(path, unused_port());
+        let new = || Packet::opening(path, fresh_source_port());
         let mut pairs = vec![[new(), new()]];
         // A strict firewall would drop a made-up segment as outside the window.
         if path.protocol == Protocol::Udp || !setup.is_strict {

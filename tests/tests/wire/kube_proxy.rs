@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use nodeport_lab::{
     Addresses, Agent, CommandExt, KubeProxy, LabOptions, Mode, Outcome, ProxyMode, Service,
-    eventually,
+    eventually, fresh_source_port,
     rig::{Path, Rig},
 };
 
-use crate::setup::{BOTH, TCP, unused_port};
+use crate::setup::{BOTH, TCP};
 
 /// Ranges that hold no address of the node.
 const NO_NODE_PORTS: &str = "--nodeport-addresses=192.0.2.255/32,2001:db8::ffff/128";
@@ -95,7 +95,7 @@ fn installing_harms_nothing(rig: &Rig, mode: Mode, kube_proxy: &mut KubeProxy) -
             [path.by(inside.caller), inside],
             [path, inside.by(node)],
         ] {
-            let source_port = unused_port();
+            let source_port = fresh_source_port();
             let [first, second] = ways;
             let mut flows = [
                 first.open_from(source_port)?,

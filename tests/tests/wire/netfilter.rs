@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    Outcome, Pod, Protocol,
+    Outcome, Pod, Protocol, fresh_source_port,
     rig::{Path, Rig},
 };
 use serde_json::Value;
 
-use crate::setup::{BOTH, Setup, unused_port};
+use crate::setup::{BOTH, Setup};
 
 scenarios!([tc, xdp, stack]:
     the_forward_chain_sees_both_directions_or_neither,
@@ -75,7 +75,7 @@ fn the_forward_chain_sees_both_directions_or_neither(setup: Setup) -> Result<()>
             (&node.pods[1], true),
             (node, false),
         ] {
-            let source_port = unused_port();
+            let source_port = fresh_source_port();
             let ip = if path.target.is_ipv4() { "ip" } else { "ip6" };
             let (client, pod) = (caller.addresses.of(path.family), path.pod.addresses.of(path.family));
             let port = Pod::PORT;

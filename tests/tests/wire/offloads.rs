@@ -4,11 +4,11 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use nodeport_common::Reason;
-use nodeport_lab::{Family, Mode, link::Device, network::UPLINK, rig::Rig};
+use nodeport_lab::{Family, Mode, fresh_source_port, link::Device, network::UPLINK, rig::Rig};
 
 use crate::{
     equipment::{Packet, Tap, icmp_errors, set_option, statistic},
-    setup::{BOTH, Setup, TCP, UDP, unused_port},
+    setup::{BOTH, Setup, TCP, UDP},
 };
 
 scenarios!([tc, xdp, stack]: bulk_transfers_are_intact_whatever_the_offloads);
@@ -144,7 +144,7 @@ fn headers_outside_the_linear_area_are_translated(setup: Setup) -> Result<()> {
     rig.each(BOTH, |path| {
         let connection = path.open()?;
         for sent in [
-            Packet::opening(path, unused_port()),
+            Packet::opening(path, fresh_source_port()),
             Packet::within(path, &connection)?,
         ] {
             let tap = Tap::on_pod(&rig, path.pod)?;

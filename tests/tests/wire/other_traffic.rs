@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 use nodeport_common::Reason;
-use nodeport_lab::{Family, Pod, Protocol, link, network::UPLINK, rig::Rig};
+use nodeport_lab::{Family, Pod, Protocol, fresh_source_port, link, network::UPLINK, rig::Rig};
 
 use crate::{
     equipment::{Packet, Program, Tap},
-    setup::{BOTH, Setup, unused_port},
+    setup::{BOTH, Setup},
 };
 
 scenarios!([tc, xdp]:
@@ -57,41 +57,43 @@ fn the_next_tc_filter_sees_other_traffic_unchanged(setup: Setup) -> Result<()> {
         let frame = |packet: Packet| {
             Ok::<_, anyhow::Error>(outside.frame(&packet.carrying(b"other").bytes()?))
         };
-        let ours = frame(Packet::opening(path, unused_port()))?;
+        let ours = frame(Packet::opening(path, fresh_source_port()))?;
         let (mut for_another_mac, mut not_ip) = (ours.clone(), ours.clone());
         for_another_mac[5] ^= 1;
         not_ip[12..14].copy_from_slice(&[0x88, 0xb5]);
         let from_node_port = Packet::new(
             path.protocol,
             path.target,
-            path.caller.addresses.socket(path.family, unused_port()),
+            path.caller
+                .addresses
+                .socket(path.family, fresh_source_port()),
         );
         let mut frames = vec![
             for_another_mac,
             not_ip,
-            frame(Packet::opening(path.port(30_003), unused_port()))?,
+            frame(Packet::opening(path.port(30_003), fresh_source_port()))?,
             frame(Packet::opening(
                 path.at(node.pods[1].addresses),
-                unused_port(),
+                fresh_source_port(),
             ))?,
-            frame(Packet::opening(path.directly(), unused_port()))?,
+            frame(Packet::opening(path.directly(), fresh_source_port()))?,
         ];
         if path.protocol == Protocol::Tcp {
-            frames.push(frame(Packet::opening(path, unused_port()).later())?);
+            frames.push(frame(Packet::opening(path, fresh_source_port()).later())?);
         }
         for frame in &frames {
             passes_unchanged(&outside, &mirror, frame)?;
         }
         for packet in [
             from_node_port,
-            Packet::opening(path.by(node).directly(), unused_port()),
+            Packet::opening(path.by(node).directly(), fresh_source_port()),
         ] {
             passes_unchanged(&inside, &outside, &inside.frame(&packet.bytes()?))?;
         }
 
         // The mirror does come after our hook.
         if path.is_local {
-            outside.send(&Packet::opening(path, unused_port()).carrying(b"ours"))?;
+            outside.send(&Packet::opening(path, fresh_source_port()).carrying(b"ours"))?;
             ensure!(mirror.find_payload(b"ours")?.0.destination.port() == Pod::PORT);
         }
         Ok(())
@@ -107,7 +109,7 @@ fn malformed_frames_are_never_rewritten(setup: Setup) -> Result<()> {
     rig.each(BOTH, |path| {
         let mut connection = path.open()?;
         for packet in [
-            Packet::opening(path, unused_port()),
+            Packet::opening(path, fresh_source_port()),
             Packet::within(path, &connection)?,
         ] {
             let mut frame = outside.frame(&packet.carrying(b"cut short").bytes()?);

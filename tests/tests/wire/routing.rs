@@ -3,14 +3,14 @@
 use anyhow::{Context, Result, ensure};
 use nodeport_common::Reason;
 use nodeport_lab::{
-    Family, Outcome, Pod, PodNetwork, eventually, link,
+    Family, Outcome, Pod, PodNetwork, eventually, fresh_source_port, link,
     network::{BACKPLANE, LAN, OUTSIDE},
     rig::{Path, Rig},
 };
 
 use crate::{
     equipment::{Packet, Tap, statistic},
-    setup::{BOTH, Setup, unused_port},
+    setup::{BOTH, Setup},
 };
 
 scenarios!([tc, xdp]:
@@ -92,7 +92,7 @@ fn a_rule_that_prohibits_is_obeyed(setup: Setup) -> Result<()> {
         let backend = Tap::on_pod(&rig, path.pod)?;
         let client = Tap::on_client(&rig)?;
         for packet in [
-            Packet::opening(*path, unused_port()),
+            Packet::opening(*path, fresh_source_port()),
             Packet::within(*path, connection)?,
         ] {
             eventually(&format!("{path} is cut off"), || {
@@ -145,7 +145,7 @@ fn is_left_to_the_host(rig: &Rig, path: Path) -> Result<()> {
     let tap = Tap::on_client(rig)?;
     let before = rig.count(Reason::Ipsec)?;
     eventually(&format!("{path} is left to the host"), || {
-        tap.send(&Packet::opening(path, unused_port()))?;
+        tap.send(&Packet::opening(path, fresh_source_port()))?;
         ensure!(rig.count(Reason::Ipsec)? > before);
         Ok(())
     })
@@ -175,7 +175,7 @@ fn nothing_that_ipsec_covers_leaves_in_clear(setup: Setup) -> Result<()> {
         let held_back = || statistic(&node.namespace, &["XfrmOutNoStates"]);
         let before = held_back()?;
         eventually(&format!("the policy takes {path}"), || {
-            client.send(&Packet::opening(path, unused_port()).carrying(b"secret"))?;
+            client.send(&Packet::opening(path, fresh_source_port()).carrying(b"secret"))?;
             ensure!(held_back()? > before);
             Ok(())
         })?;

@@ -1,12 +1,6 @@
 //! The kinds of node that a scenario runs on.
 
-use std::{
-    ops::Deref,
-    sync::{
-        Mutex,
-        atomic::{AtomicU16, Ordering},
-    },
-};
+use std::{ops::Deref, sync::Mutex};
 
 use anyhow::Result;
 use nodeport_lab::{
@@ -148,10 +142,4 @@ impl Drop for Lease {
             idle.extend(self.0.take());
         }
     }
-}
-
-/// A source port that no flow has had.
-pub fn unused_port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(10_000);
-    NEXT.fetch_add(1, Ordering::Relaxed)
 }

@@ -8,11 +8,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    Connection, Dial, Host, Service, eventually,
+    Connection, Dial, Host, Service, eventually, fresh_source_port,
     rig::{Path, Rig},
 };
 
-use crate::setup::{BOTH, FLOATING, Setup, TCP, unused_port};
+use crate::setup::{BOTH, FLOATING, Setup, TCP};
 
 scenarios!([tc, xdp, stack]:
     one_client_port_reaches_one_pod_in_many_ways,
@@ -33,7 +33,7 @@ const MASQUERADE: &str = "table inet pods {
 /// Opens the paths from one source port, each starting first in turn. All must work side by side.
 fn coexist(paths: &[Path]) -> Result<()> {
     for first in 0..paths.len() {
-        let source_port = unused_port();
+        let source_port = fresh_source_port();
         let mut flows = Vec::new();
         for &path in paths[first..].iter().chain(&paths[..first]) {
             let connection = path.open_from(source_port);
@@ -160,7 +160,7 @@ fn a_reused_tuple_gets_a_fresh_backend_which_clean_up_spares(setup: Setup) -> Re
     let mut kept = Vec::new();
     for path in rig.paths(TCP).into_iter().filter(|path| path.is_local) {
         for close in [finish, Connection::abort] {
-            let dial = path.port(port).dial().source_port(unused_port());
+            let dial = path.port(port).dial().source_port(fresh_source_port());
             let mut pods = BTreeSet::new();
             for _ in 0..MOST_REUSES {
                 let mut connection = eventually("the client's port is free", || dial.connect())?;

@@ -1,12 +1,6 @@
 //! Runs a test's body in a lab of its own, or in one that many tests share.
 
-use std::{
-    sync::{
-        OnceLock,
-        atomic::{AtomicU16, Ordering},
-    },
-    thread,
-};
+use std::{sync::OnceLock, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nodeport_lab::{Family, Feed, Lab, LabOptions, Mode, PodNetwork, Protocol, ProxyMode};
@@ -177,11 +171,4 @@ pub fn for_each_variant(
     });
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
-}
-
-/// A source port that has not been used lately, so that a new socket is a new flow everywhere.
-pub fn fresh_source_port() -> u16 {
-    const PORTS: std::ops::Range<u16> = 12_000..28_384;
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % (PORTS.end - PORTS.start)
 }

@@ -3,9 +3,9 @@
 use std::{collections::BTreeSet, net::SocketAddr, panic::Location};
 
 use anyhow::{Context, Result, bail, ensure};
-use nodeport_lab::{Answer, Connection, Dial, Family, Host, Outcome, Protocol, eventually};
-
-use super::fresh_source_port;
+use nodeport_lab::{
+    Answer, Connection, Dial, Family, Host, Outcome, Protocol, eventually, fresh_source_port,
+};
 
 /// One backend too many among four goes unnoticed once in 100,000 times.
 const FEWEST_FLOWS: usize = 40;
