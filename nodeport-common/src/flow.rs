@@ -26,7 +26,7 @@ stored! {
         Masquerade,
         /// Finishes, at egress, a packet of a direct flow that had to cross the stack.
         Detour,
-        /// Somebody else's, to be left alone. Only a [`Shortcut`] has this route.
+        /// Somebody else's, or another hook's, to be left alone. Only a [`Shortcut`] has this route.
         Foreign,
     }
 

@@ -302,7 +302,9 @@ fn transport<R: Reader>(
     }
     match protocol {
         Protocol::UDP => {
-            work.packet.tuple.set_ports(reader.words::<2>(offset)?[0]);
+            let [ports, length_and_checksum] = *reader.words::<2>(offset)?;
+            work.packet.tuple.set_ports(ports);
+            work.packet.lacks_checksum = length_and_checksum >> 16 == 0;
             Ok(offset + 8)
         }
         Protocol::TCP => {

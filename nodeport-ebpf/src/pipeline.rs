@@ -29,6 +29,7 @@ pub fn process<H: Hook>(hook: H) -> i32 {
     work.network = *network;
     work.arrival = hook.arrival();
     work.reason = Reason::None;
+    work.table = Table::None;
 
     let Some(place) = Place::of(&work.packet.tuple) else {
         return H::NEXT;
@@ -39,7 +40,7 @@ pub fn process<H: Hook>(hook: H) -> i32 {
         None => {
             let decision = decide(hook, work);
             if !H::IS_XDP && decision == Decision::Pass {
-                offer_foreign_shortcut(work, place);
+                offer_passing_shortcut::<H>(work, place);
             }
             decision
         }
@@ -113,6 +114,7 @@ fn by_table<H: Hook>(mut work: Work, place: Place) -> Option<Decision> {
         return Some(Decision::Pass);
     }
     work.flow = *flow;
+    work.table = Table::Established;
     if !is_routine(work, &work.flow) {
         return None;
     }
@@ -125,15 +127,15 @@ fn by_table<H: Hook>(mut work: Work, place: Place) -> Option<Decision> {
     Some(Decision::Forward)
 }
 
-/// Traffic to and from backends that does not use a node port is common, and would otherwise miss
-/// in every table at every hook.
+/// Two common kinds of packet would otherwise miss in every table: those to and from backends that
+/// use no node port, and replies on their way to the egress hook that translates them.
 #[inline(always)]
-fn offer_foreign_shortcut(work: Work, place: Place) {
+fn offer_passing_shortcut<H: Hook>(work: Work, place: Place) {
     if matches!(work.reason, Reason::None)
         && work.table == Table::None
         && may_pass_unseen(work)
         && place.is_free(work.now)
-        && foreign::is_recorded(work)
+        && ((!H::IS_EGRESS && tables::is_awaited_at_egress(work)) || foreign::is_recorded(work))
     {
         claim::start_flow(work, Route::Foreign);
         place.store(work);
@@ -191,7 +193,9 @@ fn decide<H: Hook>(hook: H, work: Work) -> Decision {
     if checksum::fold(work.packet.header_sum) != 0xffff {
         return work.pass(Reason::Malformed);
     }
-    tables::load_flow(work);
+    if work.table == Table::None {
+        tables::load_flow(work);
+    }
     let resumed = match work.table {
         Table::None => Resumed::Gone,
         _ if is_for_tc::<H>(&work.flow) => return Decision::Pass,

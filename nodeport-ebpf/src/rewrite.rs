@@ -56,8 +56,13 @@ pub fn patch_transport_checksum(skb: Skb, work: Work, flow: &Flow, addresses: De
         true => (packet.transport_offset + UDP_CHECKSUM, BPF_F_MARK_MANGLED_0),
         false => (packet.transport_offset + TCP_CHECKSUM, 0),
     };
-    // Two calls, because a checksum that the device has yet to finish covers only the addresses.
     let ports = Delta::of_word(packet.tuple.ports(), flow.to.ports());
+    if packet.is_udp() && packet.lacks_checksum {
+        // A tunnel's inner packet is checked against the device's sum.
+        skb.add_to_sum(ports);
+        return true;
+    }
+    // Two calls, because a checksum that the device has yet to finish covers only the addresses.
     skb.patch_checksum(offset, addresses, flags | BPF_F_PSEUDO_HDR)
         && skb.patch_checksum(offset, ports, flags)
 }

@@ -3,7 +3,7 @@
 //! An entry that moves is written to its new table before it leaves the old one, and is looked for
 //! in the order that it moves in, so that a concurrent packet finds it in one or the other.
 
-use nodeport_common::{CURRENT_TABLE, Flow, PREVIOUS_TABLE, Tuple};
+use nodeport_common::{CURRENT_TABLE, Flow, PREVIOUS_TABLE, Side, Tuple};
 
 use crate::{
     maps::{Entries, FLOW_TABLES, FLOWS_FULL, PENDING, Values},
@@ -69,6 +69,26 @@ pub fn load_flow(mut work: Work) {
 pub fn load_twin(mut work: Work) {
     let scratch = &mut *work;
     scratch.twin_table = load(&scratch.twin_key, &mut scratch.twin);
+}
+
+/// The same, for the other direction of `work.flow`, which is nearly always in the same table.
+#[inline(always)]
+pub fn load_own_twin(mut work: Work) {
+    if work.table == Table::Established
+        && let Some(twin) = established(&work.twin_key)
+    {
+        work.twin = *twin;
+        work.twin_table = Table::Established;
+    } else {
+        load_twin(work);
+    }
+}
+
+#[inline(always)]
+pub fn is_awaited_at_egress(mut work: Work) -> bool {
+    work.twin_key = work.packet.tuple;
+    work.twin_key.side = Side::Egress;
+    established(&work.twin_key).is_some()
 }
 
 /// The packet's own entry in place.

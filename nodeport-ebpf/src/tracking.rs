@@ -86,7 +86,7 @@ fn load_pair(mut work: Work) -> bool {
         // It may have the newest acknowledgement, which the reset is checked against.
         shortcut::forget(&work.twin_key);
     }
-    tables::load_twin(work);
+    tables::load_own_twin(work);
     let is_whole = match (work.twin_table, work.table) {
         (Table::None, Table::Pending) => {
             claim::mirror(work);

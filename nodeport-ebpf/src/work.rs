@@ -37,6 +37,8 @@ pub struct Packet {
     pub fragment_id: u32,
     /// A later fragment whose first crossed the stack.
     pub follows_detour: bool,
+    /// Only of UDP.
+    pub lacks_checksum: bool,
     /// Of an ICMP error: who sent it, and where the quoted headers start.
     pub reporter: Address,
     pub quoted_network_offset: u32,

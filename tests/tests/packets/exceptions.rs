@@ -124,6 +124,20 @@ fn later_fragments_follow_the_first_and_earlier_ones_are_counted() {
 }
 
 #[test]
+fn sctp_fragments_are_dropped_and_counted() {
+    let rig = rig();
+    for family in Family::ALL {
+        let case = Case::new(family, Transport::Sctp);
+        rig.establish(case);
+        let before = rig.count(Reason::SctpFragment);
+        for fragment in case.opening(REMOTE_PORT).at(Step::Request).fragments() {
+            rig.expect_at_tc(FRONT, &fragment, Drop, &fragment);
+        }
+        assert_eq!(rig.count(Reason::SctpFragment), before + 2);
+    }
+}
+
+#[test]
 fn martian_sources_are_dropped_and_counted() {
     let rig = rig();
     for case in Case::all() {

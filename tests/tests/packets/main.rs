@@ -6,4 +6,5 @@ mod frame;
 mod rig;
 mod routes;
 mod shortcuts;
+mod test_run;
 mod untouched;

@@ -7,6 +7,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    os::fd::AsFd,
     sync::{
         LazyLock, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU16, Ordering},
@@ -16,7 +17,8 @@ use std::{
 use anyhow::{Result, bail};
 use aya::{
     maps::{Array, HashMap, Map, MapData, PerCpuArray},
-    programs::{SchedClassifier, TestRun, TestRunOptions, Xdp},
+    programs::{SchedClassifier, Xdp},
+    util::KernelVersion,
 };
 use aya_obj::programs::XdpAttachType;
 use nodeport_common::{Flow, Protocol, Reason, Shortcut, Side, Tuple, WirePort};
@@ -24,7 +26,10 @@ use nodeport_lab::{Agent, Family, Manifests, Mode, Namespace, Sandbox, Source};
 use serde_json::json;
 use zerocopy::TryFromBytes;
 
-use crate::frame::{Frame, Link, Step, Transport};
+use crate::{
+    frame::{Frame, Link, Step, Transport},
+    test_run,
+};
 
 pub const REMOTE_PORT: u16 = 30080;
 pub const LOCAL_PORT: u16 = 30081;
@@ -190,6 +195,8 @@ pub struct Rig {
     xdp: Xdp,
     ingress: SchedClassifier,
     egress: SchedClassifier,
+    /// Whether test runs can stand in for a device that sums each packet.
+    checks_sums: bool,
     reasons: PerCpuArray<MapData, u64>,
     flow_tables: [RawFlows; 2],
     pub shortcuts: Array<MapData, [u64; size_of::<Shortcut>() / 8]>,
@@ -200,7 +207,13 @@ pub struct Rig {
 pub fn rig() -> MutexGuard<'static, Rig> {
     static RIG: LazyLock<Mutex<Rig>> =
         LazyLock::new(|| Mutex::new(Rig::start().expect("the rig starts")));
-    RIG.lock().unwrap_or_else(PoisonError::into_inner)
+    let mut rig = RIG.lock().unwrap_or_else(PoisonError::into_inner);
+    // An earlier test's flow may have drawn the source port that this one's client will have.
+    let [pending, _] = &mut rig.flow_tables;
+    for key in pending.keys().flatten().collect::<Vec<_>>() {
+        pending.remove(&key).expect("nothing else writes the table");
+    }
+    rig
 }
 
 impl Rig {
@@ -237,6 +250,8 @@ impl Rig {
             xdp: Xdp::from_pin(pin("programs/nodeport_xdp"), XdpAttachType::Interface)?,
             ingress: SchedClassifier::from_pin(pin("programs/nodeport_in"))?,
             egress: SchedClassifier::from_pin(pin("programs/nodeport_out"))?,
+            checks_sums: KernelVersion::current()
+                .is_ok_and(|version| version >= KernelVersion::new(6, 11, 0)),
             reasons: Map::PerCpuArray(MapData::from_pin(pin("reasons"))?).try_into()?,
             flow_tables: [
                 Map::LruHashMap(MapData::from_pin(pin("pending"))?).try_into()?,
@@ -281,23 +296,15 @@ impl Rig {
                 [vec![0; 9], vec![arrival.index, device.index]].concat()
             }
         };
-        let context: Vec<_> = context.into_iter().flat_map(u32::to_ne_bytes).collect();
-        let mut output = vec![0; 4096];
-        let result = self.node.enter(|| {
-            let options = TestRunOptions {
-                data_in: Some(frame),
-                data_out: Some(&mut output),
-                ctx_in: Some(&context),
-                ..TestRunOptions::default()
-            };
-            Ok(match hook {
-                Hook::Xdp(_) => self.xdp.test_run(options)?,
-                Hook::Ingress(_) => self.ingress.test_run(options)?,
-                Hook::Egress(..) => self.egress.test_run(options)?,
-            })
-        })?;
-        output.truncate(result.data_size_out as usize);
-        let verdict = match (hook, result.return_value as i32) {
+        let program = match hook {
+            Hook::Xdp(_) => self.xdp.fd()?,
+            Hook::Ingress(_) => self.ingress.fd()?,
+            Hook::Egress(..) => self.egress.fd()?,
+        };
+        let is_summed = matches!(hook, Hook::Ingress(_)) && self.checks_sums;
+        let run = || test_run::run(program.as_fd(), frame, &context, is_summed);
+        let (result, output) = self.node.enter(run)?;
+        let verdict = match (hook, result) {
             (Hook::Xdp(_), 2) | (Hook::Ingress(_) | Hook::Egress(..), -1) => Verdict::Next,
             (Hook::Xdp(_), 4) | (Hook::Ingress(_), 7) => Verdict::Redirect,
             (Hook::Ingress(_) | Hook::Egress(..), 2) => Verdict::Drop,

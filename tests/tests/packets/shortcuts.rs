@@ -1,7 +1,7 @@
 //! The copies of busy flows' entries.
 
 use anyhow::{Context, Result};
-use nodeport_common::{SHORTCUT_FLOW_WORDS, TUPLE_WORDS};
+use nodeport_common::{SHORTCUT_FLOW_WORDS, TUPLE_WORDS, Tuple};
 use nodeport_lab::{Family, eventually};
 
 use crate::{
@@ -12,16 +12,20 @@ use crate::{
 /// Further than a reset may be from the last acknowledgement.
 const UPLOADED: u32 = 1 << 20;
 
-/// Sends replies until they have a shortcut, and returns its index.
-fn shortcut_of_replies(rig: &Rig, case: Case) -> Result<u32> {
-    let key = ingress_key(case.remote_pod(), case.masquerade(), case.transport);
+/// Sends until the tuple has a shortcut, and returns its index.
+fn wait_for_shortcut(rig: &Rig, key: Tuple, send: impl Fn()) -> Result<u32> {
     let key: [u64; TUPLE_WORDS] = zerocopy::transmute!(key);
-    eventually("the replies have a shortcut", || {
-        (0..3).for_each(|_| rig.reply(case, Step::Reply));
+    eventually("the packets have a shortcut", || {
+        (0..3).for_each(|_| send());
         let mut shortcuts = rig.shortcuts.iter().flatten();
         let index = shortcuts.position(|words| words.starts_with(&key));
         Ok(index.context("another flow has the place")? as u32)
     })
+}
+
+fn shortcut_of_replies(rig: &Rig, case: Case) -> Result<u32> {
+    let key = ingress_key(case.remote_pod(), case.masquerade(), case.transport);
+    wait_for_shortcut(rig, key, || rig.reply(case, Step::Reply))
 }
 
 #[test]
@@ -39,6 +43,39 @@ fn a_shortcut_with_any_word_from_another_write_is_not_used() -> Result<()> {
             rig.reply(case, Step::Reply);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_local_backends_replies_get_a_shortcut_past_ingress() -> Result<()> {
+    let rig = rig();
+    let case = Case::new(Family::V4, Transport::Tcp);
+    let exchange = |request, reply| {
+        let request = case.opening(LOCAL_PORT).at(request);
+        let inside = request.between(case.client(), case.local_pod());
+        rig.expect_at_tc(FRONT, &request.bytes(), Verdict::Next, &inside.bytes());
+        let reply = inside.routed(POD.outward()).answered(reply);
+        rig.expect_untouched(Hook::Ingress(POD), &reply.bytes());
+        let restored = reply.between(case.node(LOCAL_PORT), case.client());
+        let egress = Hook::Egress(FRONT, POD);
+        rig.expect(egress, &reply.bytes(), Verdict::Next, &restored.bytes());
+    };
+    exchange(Step::Open, Step::Answer);
+    let key = ingress_key(case.local_pod(), case.client(), case.transport);
+    wait_for_shortcut(&rig, key, || exchange(Step::Request, Step::Reply))?;
+    exchange(Step::Request, Step::Reply);
+    Ok(())
+}
+
+#[test]
+fn other_peoples_flows_to_a_backend_get_a_shortcut_that_leaves_them_alone() -> Result<()> {
+    let rig = rig();
+    let case = Case::new(Family::V6, Transport::Udp);
+    let (client, backend) = (case.client(), case.remote_pod());
+    let frame = case.opening(REMOTE_PORT).between(client, backend).bytes();
+    let send = || rig.expect_untouched(Hook::Ingress(FRONT), &frame);
+    wait_for_shortcut(&rig, ingress_key(client, backend, case.transport), send)?;
+    send();
     Ok(())
 }
 
