@@ -81,6 +81,12 @@ impl Lab {
                 KubeProxy::start_with(&node.namespace, kubeconfig, mode, options.kube_proxy_flags)
             };
             lab.kube_proxies = lab.nodes.iter().map(start).collect::<Result<_>>()?;
+            // A starting kube-proxy sometimes misses its Node's zone, and then waits for a change.
+            for node in &lab.nodes {
+                for zone in ["elsewhere", &node.zone] {
+                    lab.control_plane()?.move_node(node.name(), zone)?;
+                }
+            }
         }
         if let Some(mode) = options.agents {
             lab.agents = lab

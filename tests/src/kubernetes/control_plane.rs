@@ -17,6 +17,7 @@ const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:96::/112";
 const ETCD_URL: &str = "http://127.0.0.1:2379";
 const FIRST_PORT: u16 = 6443;
 /// Guards nothing: the server cannot be reached from outside the lab.
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const TOKEN: &str = "lab-admin";
 
 /// One to a sandbox: etcd and its first API server.
@@ -107,7 +108,7 @@ impl ControlPlane {
             "kind": "Node",
             "metadata": {
                 "name": name,
-                "labels": {"kubernetes.io/hostname": name, "topology.kubernetes.io/zone": zone},
+                "labels": {"kubernetes.io/hostname": name, ZONE_LABEL: zone},
             },
             "spec": {"podCIDR": pods.cidrs()[0], "podCIDRs": pods.cidrs()},
             "status": {"addresses": internal},
@@ -117,6 +118,13 @@ impl ControlPlane {
             .api
             .call("POST", "/api/v1/nodes", Some(&node))
             .map(drop)
+    }
+
+    pub fn move_node(&self, name: &str, zone: &str) -> Result<()> {
+        let (api, path) = (&self.server.api, format!("/api/v1/nodes/{name}"));
+        let mut node = api.call("GET", &path, None)?;
+        node["metadata"]["labels"][ZONE_LABEL] = zone.into();
+        api.call("PUT", &path, Some(&node)).map(drop)
     }
 }
 

@@ -101,7 +101,10 @@ impl<'a> Dial<'a> {
     }
 
     /// One exchange on a new flow.
-    pub fn ask(self) -> Result<Outcome> {
+    pub fn ask(mut self) -> Result<Outcome> {
+        if self.protocol == Protocol::Udp && self.source.port() == 0 {
+            self = self.source_port(fresh_source_port());
+        }
         Outcome::of(
             self.connect()
                 .and_then(|mut connection| connection.echo(&token())),

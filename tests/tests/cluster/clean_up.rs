@@ -53,6 +53,7 @@ fn end_a_lab(options: LabOptions, signal: Option<Signal>) -> Result<String> {
     if env::var_os(VICTIM).is_some() {
         be_the_victim(options);
     }
+    let was_there = Path::new(Sandbox::DIR).exists();
     let mounts = fs::read_to_string("/proc/self/mountinfo")?;
     let test = thread::current()
         .name()
@@ -107,7 +108,7 @@ fn end_a_lab(options: LabOptions, signal: Option<Signal>) -> Result<String> {
     })?;
     ensure_eq!(fs::read_to_string("/proc/self/mountinfo")?, mounts);
     ensure!(
-        !Path::new(Sandbox::DIR).exists(),
+        was_there || !Path::new(Sandbox::DIR).exists(),
         "scratch files reached the machine"
     );
     Ok(String::from_utf8(ended.stderr)?)

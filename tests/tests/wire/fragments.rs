@@ -63,7 +63,8 @@ fn echoes_every_length(path: Path) -> Result<()> {
 }
 
 fn a_fragment_before_its_first_is_counted_and_left_to_the_host(setup: Setup) -> Result<()> {
-    let rig = setup.share()?;
+    // Not shared, since half a datagram stays with the pod, which later complains of it.
+    let rig = setup.start()?;
     let (tap, mut id) = (Tap::on_client(&rig)?, 0);
     rig.each(UDP, |path| {
         let connection = path.open()?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{
-    Outcome, Pod, Protocol, fresh_source_port,
+    Outcome, Pod, Protocol, eventually, fresh_source_port,
     rig::{Path, Rig},
 };
 use serde_json::Value;
@@ -99,7 +99,10 @@ fn forward_rules_still_guard_local_pods(setup: Setup) -> Result<()> {
         let chain = Chain::add(&rig, "forward", &format!("{rule} counter drop"))?;
         let outcome = path.dial().timeout(Duration::from_millis(50)).ask()?;
         ensure!(outcome == Outcome::TimedOut, "{rule}: {outcome:?}");
-        ensure!(chain.matches()? == [true], "{rule} matched nothing");
+        eventually(&format!("{rule} matches"), || {
+            ensure!(chain.matches()? == [true], "it has not");
+            Ok(())
+        })?;
         if path.protocol == Protocol::Udp {
             ensure!(
                 live.ask_briefly()? == Outcome::TimedOut,

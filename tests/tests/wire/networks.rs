@@ -7,7 +7,7 @@ use nodeport_lab::{
     rig::Rig,
 };
 
-use crate::setup::{BOTH, Setup, TCP};
+use crate::setup::{BOTH, FLOATING, Setup, TCP};
 
 scenarios!([tc, xdp, strict, stack]:
     every_caller_reaches_routed_pods,
@@ -93,7 +93,13 @@ fn the_uplink_can_be_a_port_of_a_bridge(setup: Setup) -> Result<()> {
     node.namespace.default_route(LAN.host(1))?;
     node.namespace
         .route(other.pod_subnet.cidrs(), other.addresses)?;
-    rig.each(TCP, |path| path.wait())
+    // Only a pass that has seen the whole move can serve an address that came after it.
+    let last = [
+        format!("{}/32", FLOATING.v4),
+        format!("{}/128 preferred_lft 0", FLOATING.v6),
+    ];
+    bridge.add_addresses(last)?;
+    rig.each(TCP, |path| path.at(FLOATING).wait())
         .context("after the move")?;
     for caller in [&rig.client, node, &node.pods[1]] {
         rig.each(BOTH, |path| path.by(caller).carry(TRANSFER))?;

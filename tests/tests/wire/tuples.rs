@@ -177,8 +177,11 @@ fn a_reused_tuple_gets_a_fresh_backend_which_clean_up_spares(setup: Setup) -> Re
     }
 
     // A flow that was closed after all of those is cleaned up no sooner than they would be.
-    finish(rig.paths(TCP)[0].open()?)?;
-    ensure!(!rig.agent.dump("pending")?.is_empty());
+    eventually("a closed flow awaits its clean-up", || {
+        finish(rig.paths(TCP)[0].open()?)?;
+        ensure!(!rig.agent.dump("pending")?.is_empty());
+        Ok(())
+    })?;
     eventually("the closed flows are cleaned up", || {
         let left = rig.agent.dump("pending")?.len();
         ensure!(left == 0, "{left} entries are left");

@@ -136,6 +136,8 @@ async fn rapid_rewrites_never_show_an_empty_file() {
     let mut folder = Folder::new().await;
     let path = folder.path("live/a.yaml");
     let writer = std::thread::spawn(move || {
+        // Otherwise another test's child could inherit the open file, and close it a round later.
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES).unwrap();
         for round in 0..=2000 {
             fs::write(&path, service(&format!("v{round}"))).unwrap();
         }
