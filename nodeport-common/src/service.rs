@@ -93,6 +93,8 @@ stored! {
         Deleted,
         /// The Service lives on, but is no longer ours to serve.
         HandedOver,
+        /// It is gone, and a Service that is not ours to serve has the port now.
+        Replaced,
     }
 
     #[repr(C)]

@@ -24,7 +24,10 @@ stored! {
         /// Tells this node's stamps on packets from those of other network namespaces.
         pub stamp_secret: u32,
         pub masquerade_always: bool,
-        pub reserved: [u8; 3],
+        /// These two are for the next agent.
+        pub has_been_ready: bool,
+        pub is_beside_kube_proxy: bool,
+        pub reserved: u8,
     }
 
     /// Written by `nodeport trace`.

@@ -39,9 +39,9 @@ pub struct Overlap {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct NodeAddress {
-    pub ip: IpAddr,
-    pub serves_node_ports: bool,
+struct NodeAddress {
+    ip: IpAddr,
+    serves_node_ports: bool,
 }
 
 impl fmt::Display for Collision {
@@ -55,11 +55,7 @@ impl fmt::Display for Collision {
 }
 
 /// Pure. A health check port is not a served port, so whoever answers there is never found.
-pub fn overlaps(
-    ports: &[ServedPort],
-    listeners: &[Socket],
-    addresses: &[NodeAddress],
-) -> Vec<Overlap> {
+fn overlaps(ports: &[ServedPort], listeners: &[Socket], addresses: &[NodeAddress]) -> Vec<Overlap> {
     let overlap = |socket: &Socket| {
         let (ip, number) = (socket.address.ip().to_canonical(), socket.address.port());
         let reaches_socket = |address: &&NodeAddress| {
@@ -89,7 +85,7 @@ pub fn overlaps(
     listeners.iter().filter_map(overlap).collect()
 }
 
-pub fn node_addresses(maps: &Maps) -> Result<Vec<NodeAddress>> {
+fn node_addresses(maps: &Maps) -> Result<Vec<NodeAddress>> {
     let entries = maps.addresses.entries()?.into_iter();
     let addresses = entries.map(|(address, traits)| NodeAddress {
         ip: address.ip(),

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use nodeport::{
     host::{
         ipsec::Policy,
-        plan::{Mode, NetworkOptions, Plan, Point, plan},
+        options::{Mode, NetworkOptions},
+        plan::{Plan, Point, plan},
         snapshot::{Device, DeviceAddress, Framing, Kind, MAIN_TABLE, Route, Snapshot},
     },
     services::objects::Node,
@@ -124,14 +125,51 @@ fn auto_mode_puts_xdp_only_on_a_nic_without_vlans() {
 }
 
 #[test]
-fn with_no_pod_range_a_bare_veth_is_taken_for_a_pod() {
+fn a_nic_keeps_xdp_while_it_has_no_route() {
+    let mut snapshot = host([]);
+    snapshot.routes.clear();
+    assert!(!points(&plan_for(&snapshot, Mode::Auto), ETH0).contains(&Point::Xdp));
+    snapshot.chosen_for_xdp.insert(ETH0);
+    assert!(points(&plan_for(&snapshot, Mode::Auto), ETH0).contains(&Point::Xdp));
+}
+
+#[test]
+fn a_bare_veth_is_taken_for_a_pod_unless_a_flag_says_what_pods_are() {
     let mut snapshot = host([device(3, Kind::Pipe, None), device(4, Kind::Pipe, None)]);
     snapshot.addresses.push(address(4, "198.51.100.1/24"));
-    let plan = plan_for(&snapshot, Mode::Tc);
-    assert_eq!(
-        [ETH0, 3, 4].map(|index| plan.interfaces[&index].faces_pods),
-        [false, true, false]
-    );
+    let pod_cidrs = vec!["10.244.1.0/24".parse().unwrap()];
+    let node = Node {
+        pod_cidrs: pod_cidrs.clone(),
+        ..Node::default()
+    };
+    let facing_pods = |options| {
+        let plan = plan(&snapshot, &options, &node);
+        [ETH0, 3, 4].map(|index| plan.interfaces[&index].faces_pods)
+    };
+    assert_eq!(facing_pods(NetworkOptions::default()), [false, true, false]);
+    let told = NetworkOptions {
+        pod_cidrs,
+        ..NetworkOptions::default()
+    };
+    assert_eq!(facing_pods(told), [false; 3]);
+}
+
+#[test]
+fn routes_with_the_usual_source_take_no_room() {
+    let mut snapshot = host([]);
+    let odd = route(ETH0, "10.0.0.0/24", None, Some("198.51.100.10"));
+    snapshot.routes.push(odd);
+    let needed = plan_for(&snapshot, Mode::Tc).sources;
+    let usual = |subnet| {
+        route(
+            ETH0,
+            &format!("10.1.{subnet}.0/24"),
+            Some("192.0.2.1"),
+            None,
+        )
+    };
+    snapshot.routes.extend((0..=255).map(usual));
+    assert_eq!(plan_for(&snapshot, Mode::Tc).sources, needed);
 }
 
 #[test]

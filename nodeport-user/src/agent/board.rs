@@ -1,10 +1,7 @@
 //! Where the agent's threads post what they know. Nobody holds it for longer than a copy takes.
 
 use std::{
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -14,13 +11,14 @@ use super::{metrics::Instruments, state::AgentState};
 use crate::dataplane::usage::FlowEntries;
 
 /// Longer than the largest first sync keeps the main loop busy.
-const LONGEST_TURN: Duration = Duration::from_secs(10);
+pub const LONGEST_TURN: Duration = Duration::from_secs(10);
+/// A kube-proxy that is absent for longer has been removed, and is not just restarting.
+const KUBE_PROXY_ABSENCE: Duration = Duration::from_secs(15 * 60);
 
 pub struct Board {
     posted: Mutex<Posted>,
     pub instruments: Instruments,
     pub ports_changed: Notify,
-    has_seen_kube_proxy: AtomicBool,
 }
 
 pub struct Posted {
@@ -29,6 +27,7 @@ pub struct Posted {
     pub flow_entries: FlowEntries,
     /// When the main loop last came round.
     pub last_turn: Instant,
+    kube_proxy_seen: Option<Instant>,
 }
 
 impl Board {
@@ -38,10 +37,10 @@ impl Board {
                 state,
                 flow_entries: FlowEntries::default(),
                 last_turn: Instant::now(),
+                kube_proxy_seen: None,
             }),
             instruments: Instruments::new(),
             ports_changed: Notify::new(),
-            has_seen_kube_proxy: AtomicBool::new(false),
         }
     }
 
@@ -57,11 +56,35 @@ impl Board {
         self.lock().last_turn.elapsed() < LONGEST_TURN
     }
 
-    pub fn has_seen_kube_proxy(&self) -> bool {
-        self.has_seen_kube_proxy.load(Ordering::Relaxed)
+    pub fn is_beside_kube_proxy(&self) -> bool {
+        let seen = self.lock().kube_proxy_seen;
+        seen.is_some_and(|seen| seen.elapsed() < KUBE_PROXY_ABSENCE)
     }
 
     pub fn note_kube_proxy(&self) {
-        self.has_seen_kube_proxy.store(true, Ordering::Relaxed);
+        self.lock().kube_proxy_seen = Some(Instant::now());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_main_loop_that_has_not_come_round_is_not_live() {
+        let board = Board::new(AgentState::default());
+        assert!(board.is_live());
+        board.lock().last_turn -= LONGEST_TURN;
+        assert!(!board.is_live());
+    }
+
+    #[test]
+    fn a_kube_proxy_that_stays_away_is_forgotten() {
+        let board = Board::new(AgentState::default());
+        assert!(!board.is_beside_kube_proxy());
+        board.note_kube_proxy();
+        assert!(board.is_beside_kube_proxy());
+        board.lock().kube_proxy_seen = Some(Instant::now() - KUBE_PROXY_ABSENCE);
+        assert!(!board.is_beside_kube_proxy());
     }
 }

@@ -46,20 +46,22 @@ pub struct Heartbeat {
 impl Heartbeat {
     pub fn new(maps: Arc<Maps>, board: Arc<Board>, flag: Option<StaleAfter>) -> Result<Self> {
         // kube-proxy may be restarting just now, so an earlier agent's word counts.
-        if maps.settings.value()?.stale_after == clock::ticks(STALE_AFTER_BESIDE_KUBE_PROXY) {
+        if maps.settings.value()?.is_beside_kube_proxy {
             board.note_kube_proxy();
         }
         Ok(Self { maps, board, flag })
     }
 
     /// Maps that have gone stale stay so until this agent has rewritten them.
-    pub fn beat(&self, has_synced: bool) -> Result<()> {
+    pub fn beat(&self, are_maps_current: bool, has_been_ready: bool) -> Result<()> {
         let (mut settings, now) = (self.maps.settings.value()?, clock::now());
-        if has_synced || !settings.is_stale(now) {
+        if are_maps_current || !settings.is_stale(now) {
             settings.heartbeat = now;
+            settings.has_been_ready |= has_been_ready;
+            settings.is_beside_kube_proxy = self.board.is_beside_kube_proxy();
             settings.stale_after = match self.flag {
                 Some(StaleAfter::Silence(silence)) => clock::ticks(silence),
-                None if self.board.has_seen_kube_proxy() => {
+                None if settings.is_beside_kube_proxy => {
                     clock::ticks(STALE_AFTER_BESIDE_KUBE_PROXY)
                 }
                 None | Some(StaleAfter::Never) => Ticks(0),

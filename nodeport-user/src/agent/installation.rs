@@ -24,7 +24,7 @@ use crate::{
     },
     host::{
         follower::{Follower, HostReport},
-        plan::Mode,
+        options::Mode,
     },
     services::objects::Node,
 };
@@ -48,7 +48,7 @@ impl Loaded {
     pub fn new(pins: &Pins, options: &Options) -> Result<Self> {
         if pins.is_installed()? {
             // aya would reuse a pin of any shape.
-            Maps::open(pins)?;
+            Maps::check_those_present(pins)?;
         }
         pins.claim()?;
         let mut programs = Programs::open(
@@ -57,7 +57,9 @@ impl Loaded {
             options.flow_entries(),
             options.wants_diagnostics(),
         )?;
-        programs.load_essentials(options.network.mode != Mode::Tc)?;
+        return_freed_memory();
+        let replaces_l3 = pins.program_path(programs::INGRESS_L3).exists();
+        programs.load_essentials(options.network.mode != Mode::Tc, replaces_l3)?;
         pins.mark_installed()?;
         Ok(Self {
             pins: pins.clone(),
@@ -131,4 +133,13 @@ fn write_settings(maps: &Maps, options: &Options) -> Result<()> {
         masquerade_always: options.masquerade == Masquerade::Always,
         ..old
     })
+}
+
+/// Parsing the object takes megabytes, which glibc would keep in a heap that no other thread uses.
+fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointers.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }

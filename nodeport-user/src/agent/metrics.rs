@@ -140,6 +140,13 @@ fn agent(board: &Board, maps: &Maps) -> Result<impl Collector + use<>> {
             state.source_problem.is_some().into(),
         ),
         (
+            gauge(
+                "host_failing",
+                "Whether the host's network cannot be followed now.",
+            ),
+            state.host_problem.is_some().into(),
+        ),
+        (
             counter(
                 "api_errors",
                 "Failed lists and watches, or with --manifests, faulty readings.",
@@ -230,8 +237,11 @@ fn ports(maps: &Maps) -> Result<Readings<4>> {
     services.sort_unstable_by_key(|&(key, _)| key);
     let mut rows = Vec::with_capacity(services.len());
     for (key, service) in services {
+        let owner = from_field(&service.owner.service);
+        let (namespace, name) = owner.split_once('/').unwrap_or_default();
         let labels = vec![
-            ("service", from_field(&service.owner.service)),
+            ("service_namespace", namespace.to_owned()),
+            ("service_name", name.to_owned()),
             ("node_port", key.node_port.to_string()),
             ("protocol", key.protocol.name().to_owned()),
             ("family", key.family.name().to_owned()),

@@ -36,6 +36,7 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
+pub use self::board::LONGEST_TURN;
 use self::{
     board::Board,
     heartbeat::Heartbeat,
@@ -51,11 +52,8 @@ use self::{
 };
 use crate::{
     commands::Common,
-    dataplane::{maps::Maps, pins::Pins, programs},
-    host::{
-        follower::HostReport,
-        plan::{Mode, Point},
-    },
+    dataplane::{clock, maps::Maps, pins::Pins, programs},
+    host::{follower::HostReport, options::Mode, plan::Point},
     services::{
         catalog::{Catalog, Change},
         objects::Node,
@@ -83,7 +81,7 @@ struct Agent {
 
 /// Returns on SIGTERM or SIGINT. Forwarding goes on.
 pub async fn run(common: &Common, options: Options) -> Result<()> {
-    programs::prepare_loader();
+    programs::prepare_loader()?;
     logging::start(&options)?;
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
@@ -189,6 +187,7 @@ impl Agent {
     }
 
     fn take_over(&mut self, common: &Common, options: &Options, maps: Arc<Maps>) -> Result<()> {
+        self.readiness.was_predecessor_ready = maps.settings.value()?.has_been_ready;
         self.reconciler.start_writing(Writer::adopt(maps.clone())?);
         self.heartbeat = Some(Heartbeat::new(
             maps.clone(),
@@ -226,11 +225,11 @@ impl Agent {
         if has_written {
             self.board.ports_changed.notify_one();
         }
-        if self.trouble.note(update.problem) {
+        if self.trouble.note(update.problem, update.is_behind) {
             instruments.source_errors.inc();
         }
         if has_changes {
-            let (state, now) = (&mut self.board.lock().state, Some(state::unix_time()));
+            let (state, now) = (&mut self.board.lock().state, Some(clock::unix_time()));
             state.last_event_unix_time = now;
             if self.has_synced() && (has_list || !had_synced) {
                 state.last_sync_unix_time = now;
@@ -263,6 +262,7 @@ impl Agent {
             };
             let state = &mut self.board.lock().state;
             state.missing_hooks = report.missing_hooks.iter().map(describe).collect();
+            state.host_problem.clone_from(&report.problem);
             state.stack_only = report.stack_only.map(str::to_owned);
         }
         self.host_report = report;
@@ -278,7 +278,8 @@ impl Agent {
     fn beat(&self) -> Result<()> {
         let is_current = self.has_synced() && !self.reconciler.is_catching_up();
         let mut heartbeat = self.heartbeat.iter();
-        heartbeat.try_for_each(|heartbeat| heartbeat.beat(is_current))
+        heartbeat
+            .try_for_each(|heartbeat| heartbeat.beat(is_current, self.readiness.has_been_ready()))
     }
 
     /// After each turn of the loop.

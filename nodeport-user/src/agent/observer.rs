@@ -26,6 +26,7 @@ const SCAN_PERIOD: Duration = Duration::from_secs(2);
 /// However fast Services change.
 const SCAN_PAUSE: Duration = Duration::from_millis(250);
 const KUBE_PROXY_PERIOD: Duration = Duration::from_secs(5);
+const KNOWN_KUBE_PROXY_PERIOD: Duration = Duration::from_secs(60);
 
 pub fn start(common: &Common, options: &Options, board: Arc<Board>, maps: Arc<Maps>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -53,11 +54,22 @@ pub fn start(common: &Common, options: &Options, board: Arc<Board>, maps: Arc<Ma
             }
         };
         let find_kube_proxy = async {
-            while needs_kube_proxy && !board.has_seen_kube_proxy() {
-                match spawn_blocking(firewall::has_kube_proxy).await {
-                    Ok(true) => board.note_kube_proxy(),
-                    _ => sleep(KUBE_PROXY_PERIOD).await,
+            if !needs_kube_proxy {
+                return;
+            }
+            loop {
+                let is_found = spawn_blocking(firewall::has_kube_proxy)
+                    .await
+                    .unwrap_or(false);
+                if is_found {
+                    board.note_kube_proxy();
                 }
+                sleep(if is_found {
+                    KNOWN_KUBE_PROXY_PERIOD
+                } else {
+                    KUBE_PROXY_PERIOD
+                })
+                .await;
             }
         };
         tokio::join!(

@@ -11,7 +11,7 @@ use nodeport_common::Timeouts;
 use super::heartbeat::StaleAfter;
 use crate::{
     dataplane::{clock::ticks, flow_table::ENTRIES_PER_FLOW},
-    host::plan::NetworkOptions,
+    host::options::NetworkOptions,
     ports::{DEFAULT_LISTEN_PORT, DEFAULT_RESERVED_PORTS, PortSet},
     services::selector::LabelSelector,
 };

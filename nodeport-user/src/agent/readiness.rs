@@ -6,17 +6,22 @@ use crate::{
     source::Knowledge,
 };
 
-/// Once the lock's holder is ready it stays so: one Service's trouble reaches every node at once, and
-/// must not take them all out of a load balancer.
+/// Once a node is ready it stays so, from one agent to the next: one Service's trouble reaches every
+/// node at once, and must not take them all out of a load balancer.
 #[derive(Default)]
 pub struct Readiness {
     /// The programs have passed the verifier, while standing by.
     pub is_verified: bool,
+    pub was_predecessor_ready: bool,
     has_forwarded: bool,
     has_been_ready: bool,
 }
 
 impl Readiness {
+    pub fn has_been_ready(&self) -> bool {
+        self.has_been_ready
+    }
+
     /// Why the agent is not ready, unless it is.
     pub fn judge(&mut self, reconciler: &Reconciler, host: Option<&HostReport>) -> Option<String> {
         if self.has_been_ready {
@@ -41,6 +46,7 @@ impl Readiness {
             (0, ports) => Some(format!("ports that could not be written: {ports}")),
             (hooks, _) => Some(format!("hooks that could not be attached: {hooks}")),
         };
+        let obstacle = obstacle.filter(|_| !self.was_predecessor_ready);
         let is_first = !std::mem::replace(&mut self.has_forwarded, true);
         if let Some(why) = host.stack_only.filter(|_| is_first) {
             tracing::info!("every flow crosses the host's stack: {why}");

@@ -129,6 +129,7 @@ impl Reconciler {
         }
         let error = writer.write(key, &wanted).err();
         if error.is_none() {
+            self.inherited.remove(&key);
             let (protocol, family) = (key.protocol.name(), key.family.name());
             tracing::debug!(port = key.node_port, protocol, family, "written");
         }

@@ -30,7 +30,7 @@ pub fn check_host(pins: &Pins) -> Result<()> {
     pins.require_bpffs()?;
     pins.has_known_layout()?;
     // A network plugin that starts later may yet turn it on.
-    if let Some(problem) = forwarding::problem(Family::IPv4) {
+    if let [Some(problem), Some(_)] = Family::ALL.map(forwarding::problem) {
         tracing::warn!("{problem}");
     }
     // Each health check port takes descriptors.

@@ -36,7 +36,7 @@ pub struct Sweep {
 impl Sweeper {
     /// Runs until `report` says that nobody is listening.
     pub fn run(self, report: impl Fn(Sweep) -> bool) {
-        let (mut has_its_size, mut last_obstacle) = (false, None);
+        let (mut has_its_size, mut last_obstacle, mut is_failing) = (false, None, false);
         loop {
             if !has_its_size {
                 let obstacle = self.resize();
@@ -49,9 +49,13 @@ impl Sweeper {
                 (has_its_size, last_obstacle) = (obstacle.is_none(), obstacle);
             }
             match self.sweep().map(&report) {
-                Ok(true) => {}
+                Ok(true) => is_failing = false,
                 Ok(false) => return,
-                Err(error) => tracing::warn!("cannot expire flows, and will retry: {error:#}"),
+                Err(_) if is_failing => {}
+                Err(error) => {
+                    tracing::warn!("cannot expire flows, and will retry: {error:#}");
+                    is_failing = true;
+                }
             }
             std::thread::sleep(self.period());
         }

@@ -19,6 +19,7 @@ pub struct Trouble {
     /// `None` with manifests, whose every update tells all that is wrong.
     api: Option<Client>,
     latest: Option<String>,
+    is_behind: bool,
     recovery: LocalBoxFuture<'static, ()>,
 }
 
@@ -27,6 +28,7 @@ impl Trouble {
         Self {
             api,
             latest: None,
+            is_behind: false,
             recovery: future::pending().boxed_local(),
         }
     }
@@ -36,7 +38,8 @@ impl Trouble {
     }
 
     /// Tells whether this is a further failure, and not the same faulty file again.
-    pub fn note(&mut self, problem: Option<String>) -> bool {
+    pub fn note(&mut self, problem: Option<String>, is_behind: bool) -> bool {
+        self.is_behind = is_behind;
         let Some(problem) = problem else {
             if self.api.is_none() && self.latest.take().is_some() {
                 tracing::info!("the manifests are in order again");
@@ -62,6 +65,9 @@ impl Trouble {
 
     /// Returns when trouble with the API server ends.
     pub async fn ended(&mut self) {
+        if self.is_behind {
+            return future::pending().await;
+        }
         (&mut self.recovery).await;
         *self = Self::new(self.api.take());
         tracing::info!("the API server is being followed again");

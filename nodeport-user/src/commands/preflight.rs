@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
+use kube::{Api, api::ListParams};
 
 use super::{Common, Outcome};
 use crate::{
     allocation::PortRange,
     dataplane::pins::Pins,
-    host::plan::NetworkOptions,
+    host::options::NetworkOptions,
     output::FormatFlag,
     preflight::{Grade, Preflight},
     services::objects::Node,
+    source::api,
 };
 
 const API_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +35,7 @@ pub struct Args {
     node_port_range: PortRange,
 
     /// Fail on warnings too
-    #[arg(long, env = "NODEPORT_STRICT", value_parser = clap::builder::FalseyValueParser::new())]
+    #[arg(long, env = "NODEPORT_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
     strict: bool,
 
     #[command(flatten)]
@@ -73,13 +74,12 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
 
 async fn read_node(common: &Common, name: &str) -> Result<Node> {
     let nodes = Api::<core::Node>::all(common.client().await?);
-    let answer = tokio::time::timeout(API_TIMEOUT, nodes.get_opt(name)).await;
-    let node = answer
+    // The agent's role may list Nodes, but not get one.
+    let only_this = ListParams::default().fields(&format!("metadata.name={name}"));
+    let answer = tokio::time::timeout(API_TIMEOUT, nodes.list(&only_this)).await;
+    let listed = answer
         .context("the API server did not answer")?
         .context("cannot read the Node")?;
-    node.map(Node::new).with_context(|| {
-        format!(
-            "the cluster has no Node named {name:?}; pass a --node-name from `kubectl get nodes`"
-        )
-    })
+    let node = listed.items.into_iter().next();
+    node.map(Node::new).ok_or_else(|| api::no_such_node(name))
 }

@@ -1,6 +1,6 @@
-//! The programs' time, in user space.
+//! The times that the maps hold, in user space.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::time::{ClockId, clock_gettime};
 use nodeport_common::{Tick, Ticks};
@@ -9,6 +9,11 @@ pub fn monotonic() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC)
         .expect("Linux always has this clock")
         .into()
+}
+
+pub fn unix_time() -> u64 {
+    let elapsed = SystemTime::UNIX_EPOCH.elapsed();
+    elapsed.unwrap_or_default().as_secs()
 }
 
 pub fn now() -> Tick {

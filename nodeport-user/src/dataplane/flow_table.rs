@@ -55,6 +55,7 @@ pub fn resize(pins: &Pins, maps: &Maps, entries: u32) -> Result<bool> {
             if entries < old.capacity() && old.count()? > room as usize {
                 return Ok(false);
             }
+            // Only the loader can give the new table its BTF, which `flow_tables` demands.
             Programs::open(pins, NEXT_FLOWS, entries, false)?;
         }
         replace(maps, &old, &FlowTable::open(&pins.path(NEXT_FLOWS))?)?;

@@ -23,6 +23,17 @@ macro_rules! maps {
                     $($name: Table::open(&pins.path(stringify!($name)))?,)*
                 })
             }
+
+            /// An earlier release of this layout may have had fewer maps.
+            pub fn check_those_present(pins: &Pins) -> Result<()> {
+                $(
+                    let path = pins.path(stringify!($name));
+                    if path.exists() {
+                        Table::<$key, $value>::open(&path)?;
+                    }
+                )*
+                Ok(())
+            }
         }
     };
 }

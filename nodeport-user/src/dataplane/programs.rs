@@ -13,9 +13,10 @@ use aya::{
     programs::{Program, ProgramError},
     util::KernelVersion,
 };
-use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use super::{
+    flow_table::FLOWS,
     maps::Maps,
     pins::{NEEDED_RIGHTS, Pins},
 };
@@ -46,12 +47,17 @@ pub fn require_supported_kernel() -> Result<KernelVersion> {
     Ok(version)
 }
 
-/// aya parses the kernel's BTF for each new loader, wanted or not, which briefly takes some 20 MiB.
-/// Done before anything else, that does not add to the process's peak.
-pub fn prepare_loader() {
+/// Each new loader of aya parses the kernel's BTF if it can open it, which takes some 20 MiB, and our
+/// programs need none. So this one is made while no file can be opened: call it before any thread starts.
+pub fn prepare_loader() -> Result<()> {
+    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, 0, most)?;
+    let loader = new_loader();
+    setrlimit(Resource::RLIMIT_NOFILE, usual, most)?;
     if let Ok(mut slot) = PREPARED_LOADER.lock() {
-        *slot = Some(new_loader());
+        *slot = Some(loader);
     }
+    Ok(())
 }
 
 fn new_loader<'a>() -> EbpfLoader<'a> {
@@ -69,7 +75,7 @@ impl Programs {
         flow_entries: u32,
         with_diagnostics: bool,
     ) -> Result<Self> {
-        let path = |name| pins.path(if name == "flows" { flows_pin } else { name });
+        let path = |name| pins.path(if name == FLOWS { flows_pin } else { name });
         let paths = Maps::pinned_names().map(|name| (name, path(name)));
         Self::with_pins(paths.collect(), flow_entries, with_diagnostics)
     }
@@ -94,7 +100,7 @@ impl Programs {
         loader
             .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
             .override_global(aya_log::LEVEL, &log_level, true)
-            .map_max_entries("flows", flow_entries);
+            .map_max_entries(FLOWS, flow_entries);
         for (name, path) in pins {
             loader.map_pin_path(name, path);
         }
@@ -105,11 +111,12 @@ impl Programs {
         })
     }
 
-    /// Verifies the programs that every node needs.
-    pub fn load_essentials(&mut self, with_xdp: bool) -> Result<()> {
+    /// Verifies the programs that every node needs, and those for devices with no link header if asked to.
+    pub fn load_essentials(&mut self, with_xdp: bool, with_l3: bool) -> Result<()> {
         let mut names = [INGRESS, EGRESS, EXPIRE]
             .into_iter()
-            .chain(with_xdp.then_some(XDP));
+            .chain(with_xdp.then_some(XDP))
+            .chain([INGRESS_L3, EGRESS_L3].into_iter().filter(|_| with_l3));
         names.try_for_each(|name| self.load(name).map(drop))
     }
 

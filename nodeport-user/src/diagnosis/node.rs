@@ -160,7 +160,7 @@ impl MapsView {
                 port: key.node_port,
                 service: from_field(&record.owner.service),
                 uid: from_field(&record.owner.uid),
-                was_deleted: record.cause == ReleaseCause::Deleted,
+                was_deleted: record.cause != ReleaseCause::HandedOver,
                 seconds_ago: clock::elapsed(record.at).as_secs(),
                 unix_time: record.unix_time.try_into().unwrap_or(u32::MAX),
             })

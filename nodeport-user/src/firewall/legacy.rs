@@ -1,6 +1,6 @@
 //! The tables of legacy iptables, which the kernel hands out whole through a socket option.
 
-use std::{fs, io, os::fd::AsRawFd};
+use std::{fs, io, iter::successors, os::fd::AsRawFd};
 
 use socket2::{Domain, Socket, Type};
 
@@ -23,7 +23,10 @@ const ENTRIES_SIZE: usize = 32;
 const ENTRIES_START: usize = 40;
 /// A match or a target is its size, its name, and then its data.
 const EXTENSION_HEADER: usize = 32;
+/// Lies between a rule's selectors and its offsets.
+const CACHE_FIELD: usize = 4;
 const DROP_VERDICT: u32 = (-libc::NF_DROP - 1) as u32;
+const ACCEPT_VERDICT: u32 = (-libc::NF_ACCEPT - 1) as u32;
 
 struct Flavour {
     command: &'static str,
@@ -62,6 +65,8 @@ struct Table {
 }
 
 struct Rule<'a> {
+    /// Its addresses, devices and protocol.
+    selectors: &'a [u8],
     matches: &'a [u8],
     target: &'a [u8],
     next: usize,
@@ -71,12 +76,7 @@ pub fn closed_chains() -> io::Result<Vec<ClosedChain>> {
     let mut closed = Vec::new();
     for table in filtering_tables()? {
         for path in [Path::Input, Path::Forward] {
-            let policy = table
-                .offset_for(INFO_POLICIES, path as usize)
-                .and_then(|at| table.rule(at));
-            if policy.and_then(|rule| native_u32(rule.target, EXTENSION_HEADER))
-                == Some(DROP_VERDICT)
-            {
+            if table.is_closed(path as usize) {
                 let name = table.describe(CHAIN_OF_HOOK[path as usize]);
                 closed.push(ClosedChain { path, name });
             }
@@ -170,15 +170,45 @@ impl Table {
         has_hook.then_some(native_u32(&self.info, array + 4 * hook)? as usize)
     }
 
+    /// By its policy, or by a rule for every packet.
+    fn is_closed(&self, hook: usize) -> bool {
+        let first = self.offset_for(INFO_FIRST_RULES, hook);
+        let rules = successors(first, |&at| Some(self.rule(at)?.next));
+        let policy = self.offset_for(INFO_POLICIES, hook);
+        let rules = rules.take_while(|&at| Some(at) <= policy);
+        let mut for_all = rules
+            .filter_map(|at| self.rule(at))
+            .filter(Rule::is_unconditional);
+        for_all.find_map(|rule| rule.refuses()).unwrap_or(false)
+    }
+
     fn rule(&self, at: usize) -> Option<Rule<'_>> {
         let bytes = self.rules.get(at..)?;
         let target = native_u16(bytes, self.flavour.offsets_at)?.into();
         let length = native_u16(bytes, self.flavour.offsets_at + 2)?.into();
         Some(Rule {
+            selectors: &bytes[..self.flavour.offsets_at - CACHE_FIELD],
             matches: bytes.get(self.flavour.first_match..target)?,
             target: bytes.get(target..length)?,
             next: at + length,
         })
+    }
+}
+
+impl Rule<'_> {
+    fn is_unconditional(&self) -> bool {
+        self.selectors.iter().all(|&byte| byte == 0)
+            && extensions(self.matches).all(|(name, _)| name == "comment")
+    }
+
+    /// `None` if later rules may yet decide.
+    fn refuses(&self) -> Option<bool> {
+        let (name, data) = extensions(self.target).next()?;
+        match (name.as_str(), native_u32(data, 0)?) {
+            ("REJECT", _) | ("", DROP_VERDICT) => Some(true),
+            ("", ACCEPT_VERDICT) => Some(false),
+            _ => None,
+        }
     }
 }
 

@@ -80,7 +80,7 @@ pub fn port_rules() -> Result<Vec<PortRule>> {
     from_both(nftables::port_rules(), legacy::port_rules())
 }
 
-/// Whether kube-proxy listens on this node or has left its rules. What cannot be read counts as no.
+/// Whether kube-proxy listens on this node or has left rules in nftables. What cannot be read counts as no.
 pub fn has_kube_proxy() -> bool {
     let listeners = sockets::listeners().unwrap_or_default();
     let mut tcp = listeners

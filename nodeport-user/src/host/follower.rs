@@ -26,11 +26,12 @@ use super::{
     hooks::Hooks,
     ipsec::PolicyWatch,
     netlink,
-    plan::{self, Hook, Mode, NetworkOptions, Plan, Point},
+    options::{Mode, NetworkOptions},
+    plan::{self, Hook, Plan, Point},
     snapshot::{Device, Snapshot},
 };
 use crate::{
-    dataplane::{maps::Maps, pins::Pins, programs::Programs},
+    dataplane::{maps::Maps, pins::Pins, programs::Programs, sys},
     services::objects::Node,
 };
 
@@ -57,6 +58,8 @@ pub struct HostReport {
     /// Hooks that should be attached and are not, as device, hook and cause.
     pub missing_hooks: Vec<(String, Point, String)>,
     pub stack_only: Option<&'static str>,
+    /// Why it failed, in which case the rest is of the last good pass.
+    pub problem: Option<String>,
 }
 
 pub struct Follower {
@@ -68,6 +71,7 @@ pub struct Follower {
     hooks: Hooks,
     /// What the maps hold, and what is attached; `None` until the first pass has looked.
     applied: Option<Plan>,
+    chosen_for_xdp: BTreeSet<u32>,
     pinned_programs: BTreeSet<&'static str>,
     failures: BTreeMap<Hook, String>,
     /// The link address of each neighbour, by device and network address.
@@ -90,13 +94,14 @@ impl Follower {
             options,
             netlink,
             applied: None,
+            chosen_for_xdp: BTreeSet::new(),
             pinned_programs: BTreeSet::new(),
             failures: BTreeMap::new(),
             neighbours: HashMap::new(),
         })
     }
 
-    /// Starts once the Node is known. Only the first pass can fail it; later ones are retried.
+    /// Starts once the Node is known. A failed pass is retried, unless it is the first.
     pub async fn run(
         mut self,
         mut node: watch::Receiver<Option<Node>>,
@@ -117,21 +122,30 @@ impl Follower {
             let facts = node.borrow_and_update().clone().unwrap_or_default();
             let pass = async {
                 if is_behind {
-                    snapshot = netlink::snapshot(&self.netlink).await?;
+                    snapshot = Snapshot {
+                        chosen_for_xdp: self.chosen_for_xdp.clone(),
+                        ..netlink::snapshot(&self.netlink).await?
+                    };
                 }
                 self.apply(&snapshot, &facts, is_behind, is_audit).await
             };
-            match pass.await {
-                Ok(outcome) => {
-                    is_behind = false;
-                    report.send_if_modified(|last| last.replace(outcome.clone()) != Some(outcome));
+            let outcome = match (pass.await, report.borrow().clone()) {
+                (Ok(outcome), _) => outcome,
+                (Err(error), None) => return Err(error),
+                (Err(error), Some(last)) => {
+                    let problem =
+                        format!("cannot follow the host's network, and will retry: {error:#}");
+                    if last.problem.is_none() {
+                        tracing::warn!("{problem}");
+                    }
+                    HostReport {
+                        problem: Some(problem),
+                        ..last
+                    }
                 }
-                Err(error) if report.borrow().is_none() => return Err(error),
-                Err(error) => {
-                    is_behind = true;
-                    tracing::warn!("cannot follow the host's network, and will retry: {error:#}");
-                }
-            }
+            };
+            is_behind = outcome.problem.is_some();
+            report.send_if_modified(|last| last.replace(outcome.clone()) != Some(outcome));
 
             is_audit = false;
             let mut has_news = false;
@@ -232,6 +246,8 @@ impl Follower {
         is_audit: bool,
     ) -> Result<HostReport> {
         let plan = plan::plan(snapshot, &self.options, node);
+        let xdp_hooks = plan.hooks.iter().filter(|hook| hook.point == Point::Xdp);
+        self.chosen_for_xdp = xdp_hooks.map(|hook| hook.device).collect();
         let old = self.applied.take();
         let had_failures = self.failures.clone();
         if old
@@ -283,6 +299,7 @@ impl Follower {
         let report = HostReport {
             missing_hooks: self.failures.iter().filter_map(describe).collect(),
             stack_only: plan.stack_only,
+            problem: None,
         };
         self.applied = Some(plan);
         Ok(report)
@@ -291,10 +308,11 @@ impl Follower {
     /// Writes the devices and the host's traits, and has every flow find its hop again.
     async fn publish(&self, plan: &Plan) -> Result<()> {
         let mut interfaces = plan.interfaces.clone();
-        for hook in plan.hooks.iter().filter(|hook| hook.point == Point::Xdp) {
-            let is_attached = self.hooks.inspect(*hook).await?.is_some();
+        for &device in &self.chosen_for_xdp {
+            let point = Point::Xdp;
+            let is_attached = self.hooks.inspect(Hook { point, device }).await?.is_some();
             interfaces
-                .entry(hook.device)
+                .entry(device)
                 .and_modify(|interface| interface.runs_our_xdp = is_attached);
         }
         self.maps.interfaces.mirror(&interfaces)?;
@@ -307,35 +325,48 @@ impl Follower {
     /// Tells whether it attached where nothing of ours was. One device's refusal is recorded, not fatal.
     async fn attach(&mut self, hook: Hook, device: &Device) -> Result<bool> {
         let name = hook.point.program(device.framing);
-        let program = self.programs.load(name)?;
+        let program = match self.programs.load(name) {
+            Ok(program) => program,
+            Err(error) => {
+                self.note_failure(hook, device, &error);
+                return Ok(false);
+            }
+        };
         if self.pinned_programs.insert(name) {
             self.pins.pin_program(name, program.as_fd())?;
         }
         let present = self.hooks.inspect(hook).await.ok().flatten();
         if present.as_ref().map(|present| present.program_id)
-            == Some(crate::dataplane::sys::program_id(program.as_fd())?)
+            == Some(sys::program_id(program.as_fd())?)
         {
             return Ok(false);
         }
-        let (device, point) = (device.name.as_str(), hook.point.name());
         match self.hooks.attach(hook, program.as_fd()).await {
             Ok(()) => {
-                tracing::debug!(device, hook = point, "attached");
+                tracing::debug!(device = device.name, hook = hook.point.name(), "attached");
                 self.failures.remove(&hook);
                 return Ok(present.is_none());
             }
             // The device has gone since the snapshot, and the next pass will know.
             Err(_) if nix::net::if_::if_indextoname(hook.device).is_err() => {}
-            Err(error) => {
-                let cause = format!("{error:#}");
-                if self.failures.insert(hook, cause.clone()).is_some() {
-                } else if hook.point == Point::Xdp && self.options.mode == Mode::Auto {
-                    tracing::info!(device, "forwarding by TC, without XDP: {cause}");
-                } else {
-                    tracing::warn!(device, hook = point, "cannot attach: {cause}");
-                }
-            }
+            Err(error) => self.note_failure(hook, device, &error),
         }
         Ok(false)
+    }
+
+    fn note_failure(&mut self, hook: Hook, device: &Device, error: &anyhow::Error) {
+        let cause = match hook.point {
+            Point::Xdp => format!("{error:#}; the next agent tries again"),
+            _ => format!("{error:#}"),
+        };
+        if self.failures.insert(hook, cause.clone()).is_some() {
+            return;
+        }
+        let device = device.name.as_str();
+        if hook.point == Point::Xdp && self.options.mode == Mode::Auto {
+            tracing::info!(device, "forwarding by TC, without XDP: {cause}");
+        } else {
+            tracing::warn!(device, hook = hook.point.name(), "cannot attach: {cause}");
+        }
     }
 }

@@ -5,6 +5,7 @@ pub mod follower;
 pub mod hooks;
 pub mod ipsec;
 pub mod netlink;
+pub mod options;
 pub mod plan;
 pub mod snapshot;
 mod sources;

@@ -64,14 +64,15 @@ pub async fn snapshot(handle: &Handle) -> Result<Snapshot> {
             .extend(next_hops(message).into_iter().flatten());
     }
     for version in [IpVersion::V4, IpVersion::V6] {
-        // A kernel without policy routing, or without IPv6, refuses the question.
-        let rules: Vec<_> = handle
-            .rule()
-            .get(version)
-            .execute()
-            .try_collect()
-            .await
-            .unwrap_or_default();
+        let rules: Vec<_> = match handle.rule().get(version).execute().try_collect().await {
+            // A kernel without policy routing, or without IPv6, refuses the question.
+            Err(rtnetlink::Error::NetlinkError(refusal))
+                if matches!(-refusal.raw_code(), libc::EOPNOTSUPP | libc::EAFNOSUPPORT) =>
+            {
+                Vec::new()
+            }
+            answer => answer.context("cannot list the routing rules")?,
+        };
         snapshot.routes_by_mark |= rules.iter().any(depends_on_mark);
     }
     Ok(snapshot)

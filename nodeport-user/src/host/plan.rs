@@ -4,14 +4,13 @@
 use std::{
     collections::{BTreeSet, HashMap},
     net::IpAddr,
-    str::FromStr,
 };
 
-use anyhow::{Context, Error, Result};
 use ipnet::IpNet;
 use nodeport_common::*;
 
 use super::{
+    options::{AddressChoice, Forward, Mode, NetworkOptions},
     snapshot::{Device, Framing, Kind, Snapshot},
     sources,
 };
@@ -19,94 +18,6 @@ use crate::services::objects::Node;
 
 /// kube-proxy's IPVS mode puts every ClusterIP on this device.
 const IPVS_DEVICE: &str = "kube-ipvs0";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Mode {
-    /// Native XDP on the uplinks where it is safe, and TC everywhere
-    #[default]
-    Auto,
-    /// Native XDP on every uplink, and TC everywhere
-    Xdp,
-    /// TC only
-    Tc,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Forward {
-    /// Redirect flows to other nodes past the host's stack, where that is safe
-    #[default]
-    Direct,
-    /// Send every flow through the host's routing and netfilter
-    Stack,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum AddressChoice {
-    Primary,
-    Within(IpNet),
-}
-
-impl FromStr for AddressChoice {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text.trim() {
-            "primary" => Ok(Self::Primary),
-            cidr => cidr
-                .parse()
-                .map(Self::Within)
-                .ok()
-                .context("expected `primary`, or a CIDR such as 192.0.2.0/24"),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct NetworkOptions {
-    /// Which hooks forward
-    #[arg(long, env = "NODEPORT_MODE", default_value = "auto")]
-    pub mode: Mode,
-
-    /// The devices where XDP may go [default: those with a default route or one of the Node's addresses]
-    #[arg(
-        long,
-        env = "NODEPORT_UPLINKS",
-        value_name = "NAME,..",
-        value_delimiter = ','
-    )]
-    pub uplinks: Vec<String>,
-
-    /// Clients in these ranges are pods of this node [default: the Node's podCIDRs]
-    #[arg(
-        long,
-        env = "NODEPORT_POD_CIDRS",
-        value_name = "CIDR,..",
-        value_delimiter = ','
-    )]
-    pub pod_cidrs: Vec<IpNet>,
-
-    /// Clients behind devices whose names start like this are pods of this node
-    #[arg(
-        long,
-        env = "NODEPORT_POD_INTERFACES",
-        value_name = "PREFIX,..",
-        value_delimiter = ','
-    )]
-    pub pod_interfaces: Vec<String>,
-
-    /// The addresses that serve node ports [default: every non-loopback address]
-    #[arg(
-        long,
-        env = "NODEPORT_NODEPORT_ADDRESSES",
-        value_name = "CIDR,..|primary",
-        value_delimiter = ','
-    )]
-    pub nodeport_addresses: Vec<AddressChoice>,
-
-    /// How flows to other nodes are forwarded
-    #[arg(long, env = "NODEPORT_FORWARD", default_value = "direct")]
-    pub forward: Forward,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Point {
@@ -242,9 +153,11 @@ impl Planner<'_> {
     }
 
     fn wants_xdp(&self, device: &Device) -> bool {
-        let is_possible = self.uplinks.contains(&device.index)
-            && device.framing == Framing::Ethernet
-            && device.kind != Kind::Loopback;
+        // Attaching and detaching can each reset the link, and so cost it its address and routes.
+        let is_uplink = self.uplinks.contains(&device.index)
+            || self.snapshot.chosen_for_xdp.contains(&device.index);
+        let is_possible =
+            is_uplink && device.framing == Framing::Ethernet && device.kind != Kind::Loopback;
         // A NIC strips VLAN tags before XDP can see them. On veth, a redirect loses the sender's
         // unfinished checksum.
         let carries_vlans = || {
@@ -273,8 +186,10 @@ impl Planner<'_> {
         };
         let is_named = is_named_for_pods(device) || is_named_for_pods(routed);
         let faces_workloads = is_named || self.faces_workloads(routed);
-        // With nothing to go by, guess: a pod taken for an outside client would escape NetworkPolicy.
-        let must_guess = self.pod_cidrs().is_empty() && self.options.pod_interfaces.is_empty();
+        // A pod taken for an outside client would escape NetworkPolicy, and some network plugins
+        // ignore the Node's podCIDRs.
+        let must_guess =
+            self.options.pod_cidrs.is_empty() && self.options.pod_interfaces.is_empty();
         Interface {
             routed_ifindex: routed.index,
             host_mac: [0, 2, 4].map(|at| u16::from_ne_bytes([routed.mac[at], routed.mac[at + 1]])),

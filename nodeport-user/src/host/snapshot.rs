@@ -1,6 +1,6 @@
 //! The host's network as plain data.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
 
@@ -17,6 +17,8 @@ pub struct Snapshot {
     /// Whether an `ip rule` looks at the firewall mark, which is not set yet where we run.
     pub routes_by_mark: bool,
     pub ipsec_policies: Vec<Policy>,
+    /// The devices that this agent has already chosen for XDP.
+    pub chosen_for_xdp: BTreeSet<u32>,
 }
 
 #[derive(Clone, Debug, Default)]

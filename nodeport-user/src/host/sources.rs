@@ -2,7 +2,7 @@
 //!
 //! `bpf_fib_lookup` can tell this only from Linux 6.7, so the routes' answers are mirrored.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{collections::HashMap, iter::successors, net::IpAddr};
 
 use ipnet::IpNet;
 use nodeport_common::Family;
@@ -51,17 +51,23 @@ pub fn by_destination(
             let mut routes = routes_by_device
                 .remove(&(device.index, family))
                 .unwrap_or_default();
-            // The preferred route comes last, and so overwrites the others.
-            routes.sort_by_key(|route| (route.table == MAIN_TABLE, u32::MAX - route.metric));
-            let answer = |route: &&Route| {
+            // Wider routes come first, and of equal ones the preferred, which hides the others.
+            routes.sort_by_key(|route| {
                 (
-                    (device.index, route.destination),
-                    of_route(snapshot, route).unwrap_or(usual),
+                    route.destination.prefix_len(),
+                    route.destination,
+                    route.table != MAIN_TABLE,
+                    route.metric,
                 )
-            };
-            let answers: Vec<_> = routes.iter().map(answer).collect();
-            if answers.iter().any(|&(_, source)| source != usual) {
-                sources.extend(answers);
+            });
+            routes.dedup_by_key(|route| route.destination);
+            for route in routes {
+                let source = of_route(snapshot, route).unwrap_or(usual);
+                let mut around = successors(Some(route.destination), IpNet::supernet);
+                // A host may have far more routes than the map has room for, nearly all alike.
+                if around.find_map(|net| sources.get(&(device.index, net))) != Some(&source) {
+                    sources.insert((device.index, route.destination), source);
+                }
             }
         }
     }

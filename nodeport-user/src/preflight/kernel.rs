@@ -11,7 +11,7 @@ use crate::{
         pins::{NEEDED_RIGHTS, Pins},
         programs::{self, Programs},
     },
-    host::plan::Mode,
+    host::options::Mode,
 };
 
 const NET_ADMIN: u64 = 1 << 12;
@@ -68,5 +68,5 @@ fn require_rights() -> Result<()> {
 }
 
 fn verify(mode: Mode) -> Result<()> {
-    Programs::open_unpinned()?.load_essentials(mode != Mode::Tc)
+    Programs::open_unpinned()?.load_essentials(mode != Mode::Tc, true)
 }

@@ -15,7 +15,8 @@ use crate::{
         clsact,
         hooks::{self, Hooks},
         netlink,
-        plan::{self, Forward, Hook, NetworkOptions, Plan, Point},
+        options::{Forward, NetworkOptions},
+        plan::{self, Hook, Plan, Point},
         snapshot::{Device, Snapshot},
     },
     services::objects::Node,
@@ -99,9 +100,11 @@ impl Preflight {
     fn check_pods(&mut self, options: &NetworkOptions, node: &Node) {
         let cidrs = enumerate(&options.pod_cidrs).or(enumerate(&node.pod_cidrs));
         let devices = enumerate(&options.pod_interfaces);
+        let is_guessing = cidrs.is_some() && options.pod_cidrs.is_empty() && devices.is_none();
         let ways = [
             cidrs.map(|cidrs| format!("in {cidrs}")),
             devices.map(|prefixes| format!("behind devices whose names start with {prefixes}")),
+            is_guessing.then(|| "behind a container's device".to_owned()),
         ];
         match enumerate(ways.into_iter().flatten()) {
             Some(ways) => self.add("pods", Grade::Ok, format!("this node's are the clients {ways}")),

@@ -1,7 +1,7 @@
 //! The desired state. It depends only on the objects that exist, never on the order that they came in.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
@@ -38,7 +38,10 @@ pub struct Frontend {
 pub enum Wanted {
     Served(Frontend),
     /// A Service has it, but is not ours to serve.
-    LeftAlone,
+    LeftAlone {
+        service: Name,
+        uid: Box<str>,
+    },
     Unclaimed,
 }
 
@@ -60,8 +63,9 @@ pub struct Catalog {
     reserved: PortSet,
     node: Node,
     services: HashMap<Name, Service>,
-    /// By the Service's name, which may not exist yet, and then the slice's.
-    slices: HashMap<Name, BTreeMap<Name, Slice>>,
+    /// By the Service's name, which may not exist yet, and sorted by their own. Most Services have
+    /// one, for which a tree would take ten times the room.
+    slices: HashMap<Name, Vec<(Name, Slice)>>,
     service_of_slice: HashMap<Name, Name>,
     /// The Services that have each port number, as a node port or for health checks.
     claims: HashMap<u16, BTreeSet<Name>>,
@@ -151,7 +155,7 @@ impl Catalog {
         if let Some(service) = self.service_of_slice.remove(&name) {
             affected.add(self.services.get(&service));
             let siblings = self.slices.entry(service.clone()).or_default();
-            siblings.remove(&name);
+            siblings.retain(|(sibling, _)| *sibling != name);
             if siblings.is_empty() {
                 self.slices.remove(&service);
             }
@@ -160,10 +164,10 @@ impl Catalog {
             affected.add(self.services.get(&slice.service));
             self.service_of_slice
                 .insert(name.clone(), slice.service.clone());
-            self.slices
-                .entry(slice.service.clone())
-                .or_default()
-                .insert(name, slice);
+            let siblings = self.slices.entry(slice.service.clone()).or_default();
+            let place = siblings.partition_point(|(sibling, _)| *sibling < name);
+            siblings.reserve_exact(1);
+            siblings.insert(place, (name, slice));
         }
     }
 
@@ -181,7 +185,8 @@ impl Catalog {
     }
 
     fn slices_of(&self, name: &Name, service: &Service) -> impl Iterator<Item = &Slice> {
-        let slices = self.slices.get(name).into_iter().flat_map(BTreeMap::values);
+        let named = self.slices.get(name).into_iter().flatten();
+        let slices = named.map(|(_, slice)| slice);
         slices.filter(|slice| slice.belongs_to(service))
     }
 
@@ -209,7 +214,10 @@ impl Catalog {
             .find(|port| port.number == key.node_port && port.protocol == key.protocol);
         let Some(port) = port.filter(|_| service.is_ours && !self.is_reserved(key.node_port))
         else {
-            return Wanted::LeftAlone;
+            return Wanted::LeftAlone {
+                service: name.clone(),
+                uid: service.uid.clone(),
+            };
         };
         let (slices, zone) = (self.slices_of(name, service), self.node.zone.as_deref());
         Wanted::Served(Frontend {

@@ -288,3 +288,26 @@ impl Node {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn affinity_lasts_three_hours_unless_the_service_says_otherwise() {
+        let seconds =
+            |spec| affinity(&serde_json::from_value(spec).unwrap()).map(|time| time.as_secs());
+        let config = json!({"clientIP": {"timeoutSeconds": 5}});
+        assert_eq!(
+            seconds(json!({"sessionAffinity": "ClientIP"})),
+            Some(10_800)
+        );
+        assert_eq!(
+            seconds(json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": config})),
+            Some(5)
+        );
+        assert_eq!(seconds(json!({"sessionAffinityConfig": config})), None);
+    }
+}

@@ -7,7 +7,7 @@ use std::{
     collections::{HashMap, HashSet, VecDeque},
     net::SocketAddr,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +16,7 @@ use nodeport_common::{interest::Bit, *};
 use super::{
     catalog::{self, Wanted},
     interest::{Bits, Interest},
+    objects::Name,
     selection,
 };
 use crate::dataplane::{clock, maps::Maps, ports, text::to_field};
@@ -140,7 +141,7 @@ impl Writer {
         self.read_if_unread(key)?;
         match wanted {
             Wanted::Unclaimed => self.remove(key, ReleaseCause::Deleted),
-            Wanted::LeftAlone => self.remove(key, ReleaseCause::HandedOver),
+            Wanted::LeftAlone { service, uid } => self.leave_to(key, encode_owner(service, uid)),
             Wanted::Served(frontend) => {
                 let port = encode(key, frontend);
                 let owner = port.service.owner;
@@ -155,6 +156,26 @@ impl Writer {
                 }
                 result
             }
+        }
+    }
+
+    /// A port must not refuse, nor lead to its last owner's pods, once another Service has it.
+    fn leave_to(&mut self, key: ServiceKey, claimant: Owner) -> Result<()> {
+        let cause = |owner: Owner| match owner == claimant {
+            true => ReleaseCause::HandedOver,
+            false => ReleaseCause::Replaced,
+        };
+        if let Some(port) = self.installed.get(&key) {
+            return self.remove(key, cause(port.service.owner));
+        }
+        match self.maps.released.get(&key)? {
+            Some(release) if release.cause != cause(release.owner) => {
+                let cause = cause(release.owner);
+                self.maps
+                    .released
+                    .insert(&key, &Release { cause, ..release })
+            }
+            _ => Ok(()),
         }
     }
 
@@ -246,10 +267,7 @@ impl Writer {
         };
         let release = Release {
             owner,
-            unix_time: SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .as_secs(),
+            unix_time: clock::unix_time(),
             at: clock::now(),
             cause,
         };
@@ -293,10 +311,7 @@ fn encode(key: ServiceKey, frontend: &catalog::Frontend) -> Installed {
     let runs = [&selection.cluster, &selection.local, &selection.draining];
     let backends: Box<[_]> = runs.into_iter().flat_map(|run| encode_run(run)).collect();
     let service = Service {
-        owner: Owner {
-            service: to_field(frontend.service.as_str()),
-            uid: to_field(&frontend.uid),
-        },
+        owner: encode_owner(&frontend.service, &frontend.uid),
         frontend: Frontend {
             revision: 0,
             slot: 0,
@@ -314,6 +329,13 @@ fn encode(key: ServiceKey, frontend: &catalog::Frontend) -> Installed {
         },
     };
     Installed { service, backends }
+}
+
+fn encode_owner(service: &Name, uid: &str) -> Owner {
+    Owner {
+        service: to_field(service.as_str()),
+        uid: to_field(uid),
+    }
 }
 
 fn encode_run(run: &[selection::Backend]) -> Vec<Endpoint> {

@@ -37,12 +37,14 @@ const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// An event, with a whole list gathered into one.
 enum Observed<T> {
+    Listing,
     One(Name, Option<T>),
     All(HashMap<Name, T>),
     Failed(String),
 }
 
 enum Item {
+    Listing,
     Change(Change),
     Problem(String),
     NoSuchNode,
@@ -86,6 +88,7 @@ pub fn watch(client: Client, viewpoint: Viewpoint) -> impl Stream<Item = Result<
     })
     .map(|observed| {
         let node = match observed {
+            Observed::Listing => return Item::Listing,
             Observed::One(_, node) => node,
             Observed::All(nodes) => nodes.into_values().next(),
             Observed::Failed(problem) => return Item::Problem(problem),
@@ -93,26 +96,54 @@ pub fn watch(client: Client, viewpoint: Viewpoint) -> impl Stream<Item = Result<
         node.map_or(Item::NoSuchNode, |node| Item::Change(Change::Node(node)))
     });
 
-    let (mut has_services, mut has_slices, mut has_node) = (false, false, false);
-    stream::select_all([services.boxed(), slices.boxed(), node.boxed()]).map(move |item| {
-        let (change, problem) = match item {
-            Item::Change(change) => (Some(change), None),
-            Item::Problem(problem) => (None, Some(problem)),
-            Item::NoSuchNode if has_node => (None, Some(format!("the Node {node_name} has been deleted"))),
-            Item::NoSuchNode => {
-                return Err(anyhow!("the cluster has no Node named {node_name:?}; pass a --node-name from `kubectl get nodes`"));
+    let mut progress = Progress::default();
+    let watches = [services.boxed(), slices.boxed(), node.boxed()];
+    let numbered = watches
+        .into_iter()
+        .enumerate()
+        .map(|(watch, items)| items.map(move |item| (watch, item)));
+    stream::select_all(numbered).map(move |(watch, item)| progress.note(watch, item, &node_name))
+}
+
+pub fn no_such_node(name: &str) -> anyhow::Error {
+    anyhow!("the cluster has no Node named {name:?}; pass a --node-name from `kubectl get nodes`")
+}
+
+/// How far each watch has come.
+#[derive(Default)]
+struct Progress {
+    has_listed: [bool; 3],
+    is_current: [bool; 3],
+}
+
+impl Progress {
+    fn note(&mut self, watch: usize, item: Item, node_name: &str) -> Result<Update> {
+        let (mut changes, mut problem) = (Vec::new(), None);
+        match item {
+            Item::Listing => self.is_current[watch] = false,
+            // A list is reported only once it is whole.
+            Item::Change(change) => {
+                (self.has_listed[watch], self.is_current[watch]) = (true, true);
+                changes.push(change);
             }
-        };
-        has_services |= matches!(change, Some(Change::AllServices(_)));
-        has_slices |= matches!(change, Some(Change::AllSlices(_)));
-        has_node |= matches!(change, Some(Change::Node(_)));
+            Item::Problem(cause) => problem = Some(cause),
+            Item::NoSuchNode if self.has_listed[watch] => {
+                self.is_current[watch] = false;
+                problem = Some(format!("the Node {node_name} has been deleted"));
+            }
+            Item::NoSuchNode => return Err(no_such_node(node_name)),
+        }
         Ok(Update {
-            changes: change.into_iter().collect(),
-            knowledge: if has_services && has_slices && has_node { Knowledge::Complete } else { Knowledge::Incomplete },
+            changes,
+            knowledge: match self.has_listed {
+                [true, true, true] => Knowledge::Complete,
+                _ => Knowledge::Incomplete,
+            },
             received: Instant::now(),
             problem,
+            is_behind: self.is_current.contains(&false),
         })
-    })
+    }
 }
 
 impl<T> Observed<T> {
@@ -122,6 +153,7 @@ impl<T> Observed<T> {
         all: fn(HashMap<Name, T>) -> Change,
     ) -> Item {
         match self {
+            Self::Listing => Item::Listing,
             Self::One(name, object) => Item::Change(one(name, object)),
             Self::All(objects) => Item::Change(all(objects)),
             Self::Failed(problem) => Item::Problem(problem),
@@ -158,7 +190,7 @@ where
                 Ok(Event::Delete(object)) => Some(Observed::One(Name::of(object.meta()), None)),
                 Ok(Event::Init) => {
                     listed.clear();
-                    None
+                    Some(Observed::Listing)
                 }
                 Ok(Event::InitApply(object)) => {
                     let name = Name::of(object.meta());

@@ -141,6 +141,7 @@ impl Folder {
             knowledge,
             received,
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
+            is_behind: false,
         }
     }
 

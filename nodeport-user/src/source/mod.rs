@@ -21,6 +21,8 @@ pub struct Update {
     pub received: Instant,
     /// What went wrong, where the source carries on regardless.
     pub problem: Option<String>,
+    /// A list is under way or the Node is missing, so earlier trouble cannot be over.
+    pub is_behind: bool,
 }
 
 /// How much of the truth the updates so far have told.

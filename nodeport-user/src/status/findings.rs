@@ -5,11 +5,13 @@ use nodeport_common::Family;
 use serde::Serialize;
 
 use super::Status;
-use crate::{agent::state::AgentState, firewall::ClosedChain, forwarding};
+use crate::{
+    agent::{LONGEST_TURN, state::AgentState},
+    firewall::ClosedChain,
+    forwarding,
+};
 
 const NEARLY_FULL_PERCENT: u64 = 90;
-/// The heartbeat comes from the main loop, and the answer to our question does not.
-const STUCK_AFTER_SECONDS: u64 = 10;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -100,7 +102,8 @@ impl Findings {
     }
 
     fn of_agent(&mut self, agent: &AgentState, heartbeat_age_seconds: u64) {
-        if agent.synced && heartbeat_age_seconds >= STUCK_AFTER_SECONDS {
+        // The heartbeat comes from the main loop, and the answer to our question does not.
+        if agent.synced && heartbeat_age_seconds >= LONGEST_TURN.as_secs() {
             self.add("agent-silent", "the agent's main loop is stuck; restart it");
         }
         if let Some(why) = &agent.not_ready {
@@ -108,6 +111,9 @@ impl Findings {
         }
         if let Some(problem) = &agent.source_problem {
             self.add("source", problem);
+        }
+        if let Some(problem) = &agent.host_problem {
+            self.add("host", problem);
         }
         if let Some(problem) = &agent.listen_problem {
             self.add("listen", problem);

@@ -8,7 +8,8 @@ use crate::{
     host::{
         hooks::{Hooks, Mechanism},
         netlink,
-        plan::{self, Hook, Mode, NetworkOptions, Point},
+        options::{Mode, NetworkOptions},
+        plan::{self, Hook, Point},
         snapshot::Snapshot,
     },
     services::objects::Node,

@@ -7,7 +7,8 @@ use std::{
 
 use super::Status;
 use crate::{
-    agent::state::{AgentState, unix_time},
+    agent::state::AgentState,
+    dataplane::clock::unix_time,
     host::plan::Point,
     output::{Table, age, printable},
 };

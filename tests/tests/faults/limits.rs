@@ -136,6 +136,14 @@ fn a_full_backends_map_holds_up_only_the_ports_that_do_not_fit() -> Result<()> {
         rig.cluster().apply(&late)?;
         wait_for_finding(&rig.agent, "write-failure", "the backends map is full")?;
         ensure!(rig.agent.metric("write_failures")? > 0.0);
+        rig.agent
+            .stand_by(&tools::nodeport()?, &[])?
+            .succeed(&rig.agent)?;
+        eventually("the next agent is ready all the same", || {
+            ensure!(rig.agent.metric("write_failures")? > 0.0);
+            ensure!(rig.agent.metric("ready")? == 1.0);
+            Ok(())
+        })?;
         let small = Service::new("small", rig.fresh_node_port()).pods(&rig.node().pods[..1]);
         rig.cluster().apply(&small)?;
         rig.cluster().delete(&filler)?;

@@ -108,6 +108,19 @@ fn a_version_that_cannot_load_or_read_the_pins_leaves_them_forwarding() -> Resul
 }
 
 #[test]
+fn pins_of_this_layout_may_lack_a_map_that_came_later() -> Result<()> {
+    let rig = start(Mode::Tc, &[])?;
+    let pin = rig.sandbox.outside(rig.agent.pin_dir().join("fragments"));
+    Load::on(every_route(&rig)).survives(|_| {
+        rig.agent.stop()?;
+        std::fs::remove_file(&pin)?;
+        rig.agent.start(&[])
+    })?;
+    ensure!(pin.exists());
+    Ok(())
+}
+
+#[test]
 fn an_old_kernel_is_refused_in_one_line() -> Result<()> {
     let node = Sandbox::new()?.namespace("node")?;
     // Where Ubuntu states its kernel's version, and so the first place that is looked at.

@@ -20,8 +20,9 @@ fn metrics_count_traffic_and_name_no_backend() -> Result<()> {
     }
     assert_eq!(rig.dial(Protocol::Tcp, empty).ask()?, Outcome::Refused);
 
-    let labels =
-        format!(r#"{{service="default/s{port}",node_port="{port}",protocol="UDP",family="IPv4"}}"#);
+    let labels = format!(
+        r#"{{service_namespace="default",service_name="s{port}",node_port="{port}",protocol="UDP",family="IPv4"}}"#
+    );
     let counters = rig
         .agent
         .list_port(port)?

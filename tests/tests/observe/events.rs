@@ -28,7 +28,7 @@ fn trouble_with_a_real_api_server_is_told_once() -> Result<()> {
     a_wrong_node_name_is_one_line(&rig)?;
     a_collision_gets_one_event_from_two_agents(&rig)?;
     an_outage_is_two_lines_and_leaves_the_node_in_service(&rig)?;
-    a_failed_write_gets_an_event_and_holds_back_only_a_new_agent(&rig)
+    a_failed_write_gets_an_event_and_holds_back_only_a_new_node(&rig)
 }
 
 fn a_wrong_node_name_is_one_line(rig: &Rig) -> Result<()> {
@@ -117,7 +117,7 @@ fn an_outage_is_two_lines_and_leaves_the_node_in_service(rig: &Rig) -> Result<()
     rig.wait_for_findings(&[]).map(drop)
 }
 
-fn a_failed_write_gets_an_event_and_holds_back_only_a_new_agent(rig: &Rig) -> Result<()> {
+fn a_failed_write_gets_an_event_and_holds_back_only_a_new_node(rig: &Rig) -> Result<()> {
     let backends = rig.agent.pin_dir().join("backends");
     rig.node()
         .namespace
@@ -133,7 +133,16 @@ fn a_failed_write_gets_an_event_and_holds_back_only_a_new_agent(rig: &Rig) -> Re
     rig.wait_for_findings(&["write-failure"])?;
     assert_eq!(rig.get(LISTEN_PORT, "/readyz")?.0, 200);
 
+    rig.agent.restart(&[])?;
+    rig.wait_for_code("/readyz", 200)?;
+
+    // Now as on a node that has never been ready, with a map that still cannot be written.
     rig.agent.stop()?;
+    let pin = rig
+        .lab
+        .sandbox
+        .outside(rig.agent.pin_dir().join("settings"));
+    std::fs::remove_file(pin)?;
     let successor = rig.spawn_agent("successor", &[])?;
     wait_for_line(|| successor.log(), "forwarding, but not ready")?;
     assert_has(

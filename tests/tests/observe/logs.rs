@@ -65,7 +65,9 @@ fn a_host_that_is_not_fit_gets_one_line_with_the_fix() -> Result<()> {
         assert_has(printed, &[fix]);
     }
 
-    rig.node().namespace.sysctl("ipv4/ip_forward", "0")?;
+    for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
+        rig.node().namespace.sysctl(setting, "0")?;
+    }
     rig.agent.start(&[])?;
     assert_eq!(
         rig.agent

@@ -25,7 +25,9 @@ fn status_reads_the_pins_with_or_without_an_agent() -> Result<()> {
     );
     assert_has(&agent["reservedPorts"], &["22,", ",9999"]);
     assert_has(
-        rig.agent.command(&["status"])?.read()?,
+        eventually("the agent answers", || {
+            rig.agent.command(&["status"])?.read()
+        })?,
         &["ready;", "last full sync", "no_backend", "No findings."],
     );
     let socket = fs::metadata(
@@ -79,6 +81,11 @@ fn status_finds_what_else_on_the_host_can_take_packets() -> Result<()> {
             "iptables-legacy -P FORWARD ACCEPT",
         ),
         (
+            "iptables-legacy -A FORWARD -j DROP",
+            "iptables-legacy chain filter FORWARD",
+            "iptables-legacy -F FORWARD",
+        ),
+        (
             &nft("policy drop ;"),
             "nftables chain inet wall out",
             "nft flush ruleset",
@@ -101,6 +108,7 @@ fn status_finds_what_else_on_the_host_can_take_packets() -> Result<()> {
         rig.dial(Protocol::Udp, remote).ask()?.answer()?;
         node.run(open)?;
     }
+    node.run("iptables-legacy -A FORWARD -p udp -j DROP")?;
     rig.wait_for_findings(&[])?;
 
     // Any other program will do, so our egress program goes first at ingress.

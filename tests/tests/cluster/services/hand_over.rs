@@ -61,7 +61,25 @@ fn hand_over_and_take_back(mode: Mode, proxy: ProxyMode) {
         agent.restart(options.agent_flags)?;
         new_flows_go_through(lab, Forwarder::KubeProxy)?;
         without_a_failed_flow(lab, || bypass("off"))?;
-        new_flows_go_through(lab, Forwarder::Us)
+        new_flows_go_through(lab, Forwarder::Us)?;
+
+        // The port of a deleted canary does not go on refusing once kube-proxy's Service has it.
+        lab.cluster().delete(&canary)?;
+        eventually("the canary is gone", || {
+            ensure_eq!(agent.list()?.len(), 0);
+            Ok(())
+        })?;
+        lab.cluster().apply(&plain)?;
+        eventually("the releases no longer refuse", || {
+            let releases = agent.dump("released")?;
+            let mut causes = releases.iter().map(|release| &release["value"]["cause"]);
+            ensure!(causes.all(|cause| cause == "Replaced"), "{releases:?}");
+            Ok(())
+        })?;
+        for route in routes(lab) {
+            route.wait_for_answer()?;
+        }
+        new_flows_go_through(lab, Forwarder::KubeProxy)
     });
 }
 

@@ -1,97 +1,27 @@
-//! What an agent says about itself, and the unix sockets on which it says it.
+//! The unix sockets on which an agent tells its state.
 
 use std::{
     fs::{self, Permissions},
     io::{self, Read},
     os::unix::fs::{FileTypeExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::{
     io::AsyncWriteExt,
     net::{UnixListener, UnixStream},
 };
 
-use crate::collisions::Collision;
+use super::AgentState;
+use crate::agent::http::ACCEPT_PAUSE;
 
 const QUERY_TIMEOUT: Duration = Duration::from_millis(500);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Every field has a default, so that a command can ask an agent of another version.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct AgentState {
-    /// In the agent's own PID namespace.
-    pub pid: u32,
-    pub version: String,
-    pub node_name: String,
-    /// It holds the lock. Otherwise it stands by.
-    pub active: bool,
-    /// The API server's URL, or the folder of manifests.
-    pub source: String,
-    pub reads_manifests: bool,
-    /// Everything has been listed since the start.
-    pub synced: bool,
-    /// Why it is not ready, unless it is.
-    pub not_ready: Option<String>,
-    /// The last full list.
-    pub last_sync_unix_time: Option<u64>,
-    pub last_event_unix_time: Option<u64>,
-    /// The latest, for as long as the trouble lasts.
-    pub source_problem: Option<String>,
-    pub service_selector: Option<String>,
-    /// As `--reserved-ports` writes them, the agent's own included.
-    pub reserved_ports: String,
-    pub write_failures: Vec<PortProblem>,
-    /// Services that ask for a reserved port.
-    pub reserved_claims: Vec<PortProblem>,
-    /// Services that lose their port to another.
-    pub lost_claims: Vec<PortProblem>,
-    pub missing_hooks: Vec<MissingHook>,
-    /// Why every flow crosses the host's stack, if it does.
-    pub stack_only: Option<String>,
-    pub collisions: Vec<Collision>,
-    /// Node ports on which a hostNetwork pod of the Service itself listens here, ready or not.
-    pub backend_ports: Vec<u16>,
-    pub listen: String,
-    pub listen_problem: Option<String>,
-    /// `None` is never.
-    pub stale_after_seconds: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PortProblem {
-    pub node_port: u16,
-    pub protocol: String,
-    pub family: String,
-    /// `None` for a port that was to be removed.
-    pub service: Option<String>,
-    pub uid: String,
-    pub cause: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MissingHook {
-    pub device: String,
-    pub hook: String,
-    pub cause: String,
-    /// XDP under `--mode auto`, which TC stands in for.
-    pub optional: bool,
-}
-
-pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_secs()
-}
-
-pub(super) fn socket_path(run_dir: &Path) -> PathBuf {
+pub fn socket_path(run_dir: &Path) -> PathBuf {
     run_dir.join("agent.sock")
 }
 
@@ -132,7 +62,7 @@ pub fn query_socket(path: &Path, timeout: Duration) -> Result<Option<AgentState>
 }
 
 /// Replaces the socket of an earlier agent, with one for this user alone.
-pub(super) fn listen(path: &Path) -> Result<UnixListener> {
+pub fn listen(path: &Path) -> Result<UnixListener> {
     let bind = || {
         if let Ok(old) = fs::symlink_metadata(path) {
             ensure!(
@@ -152,20 +82,20 @@ pub(super) fn listen(path: &Path) -> Result<UnixListener> {
 }
 
 /// Waits for a question, and forever if there is no listener.
-pub(super) async fn next_asker(listener: Option<&UnixListener>) -> UnixStream {
+pub async fn next_asker(listener: Option<&UnixListener>) -> UnixStream {
     let Some(listener) = listener else {
         return std::future::pending().await;
     };
     loop {
         match listener.accept().await {
             Ok((stream, _)) => return stream,
-            Err(_) => tokio::time::sleep(super::http::ACCEPT_PAUSE).await,
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
 /// Returns at once, so that no asker can hold up the caller.
-pub(super) fn answer(mut asker: UnixStream, state: AgentState) {
+pub fn answer(mut asker: UnixStream, state: AgentState) {
     tokio::spawn(async move {
         if let Ok(json) = serde_json::to_vec(&state) {
             let _ = tokio::time::timeout(ANSWER_TIMEOUT, asker.write_all(&json)).await;

@@ -1,0 +1,94 @@
+//! The flags that say how the host's network is used.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+use ipnet::IpNet;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Mode {
+    /// Native XDP on the uplinks where it is safe, and TC everywhere
+    #[default]
+    Auto,
+    /// Native XDP on every uplink, and TC everywhere
+    Xdp,
+    /// TC only
+    Tc,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Forward {
+    /// Redirect flows to other nodes past the host's stack, where that is safe
+    #[default]
+    Direct,
+    /// Send every flow through the host's routing and netfilter
+    Stack,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AddressChoice {
+    Primary,
+    Within(IpNet),
+}
+
+impl FromStr for AddressChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim() {
+            "primary" => Ok(Self::Primary),
+            cidr => cidr
+                .parse()
+                .map(Self::Within)
+                .ok()
+                .context("expected `primary`, or a CIDR such as 192.0.2.0/24"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct NetworkOptions {
+    /// Which hooks forward
+    #[arg(long, env = "NODEPORT_MODE", default_value = "auto")]
+    pub mode: Mode,
+
+    /// The devices where XDP may go [default: those with a default route or one of the Node's addresses]
+    #[arg(
+        long,
+        env = "NODEPORT_UPLINKS",
+        value_name = "NAME,..",
+        value_delimiter = ','
+    )]
+    pub uplinks: Vec<String>,
+
+    /// Clients in these ranges are pods of this node [default: the Node's podCIDRs, and whoever is behind a container's device]
+    #[arg(
+        long,
+        env = "NODEPORT_POD_CIDRS",
+        value_name = "CIDR,..",
+        value_delimiter = ','
+    )]
+    pub pod_cidrs: Vec<IpNet>,
+
+    /// Clients behind devices whose names start like this are pods of this node
+    #[arg(
+        long,
+        env = "NODEPORT_POD_INTERFACES",
+        value_name = "PREFIX,..",
+        value_delimiter = ','
+    )]
+    pub pod_interfaces: Vec<String>,
+
+    /// The addresses that serve node ports [default: every non-loopback address]
+    #[arg(
+        long,
+        env = "NODEPORT_NODEPORT_ADDRESSES",
+        value_name = "CIDR,..|primary",
+        value_delimiter = ','
+    )]
+    pub nodeport_addresses: Vec<AddressChoice>,
+
+    /// How flows to other nodes are forwarded
+    #[arg(long, env = "NODEPORT_FORWARD", default_value = "direct")]
+    pub forward: Forward,
+}
