@@ -31,11 +31,16 @@ pub fn process<H: Hook>(hook: H) -> i32 {
     work.reason = Reason::None;
     work.table = Table::None;
 
-    let Some(place) = Place::of(&work.packet.tuple) else {
+    let Some((place, is_held)) = Place::find(&work.packet.tuple, work.now) else {
         return H::NEXT;
     };
 
-    let decision = match by_shortcut::<H>(work, place).or_else(|| by_table::<H>(work, place)) {
+    let routine = if is_held {
+        by_shortcut::<H>(work, place)
+    } else {
+        None
+    };
+    let decision = match routine.or_else(|| by_table::<H>(work, place)) {
         Some(decision) => decision,
         None => {
             let decision = decide(hook, work);
@@ -83,9 +88,6 @@ fn is_relevant<H: Hook>(hook: H, ends: Ends) -> bool {
 
 #[inline(always)]
 fn by_shortcut<H: Hook>(work: Work, place: Place) -> Option<Decision> {
-    if !place.holds(&work.packet.tuple) {
-        return None;
-    }
     place.load(work);
     if matches!(work.flow.route, Route::Foreign) {
         if is_fresh(work, &work.flow) && may_pass_unseen(work) {

@@ -1,8 +1,8 @@
 //! A small array of copies of busy flows' entries.
 //!
 //! A lookup in the flow table waits for two scattered reads, one after the other. A shortcut is one
-//! read in a dense array, with no call. Each tuple has one place there, which its flow takes if it is
-//! free, and keeps until the entry is due for its recheck or a packet of its own is not routine.
+//! read in a dense array, with no call. Each tuple has two neighbouring places there. Its flow takes
+//! one that is free, and keeps it until the entry is due for its recheck or a packet is not routine.
 
 use core::{mem::offset_of, ptr};
 
@@ -67,19 +67,33 @@ macro_rules! unrolled {
 }
 
 impl Place {
+    /// The place that holds the tuple, if one does, and otherwise the one to try for it.
     #[inline(always)]
-    pub fn of(key: &Tuple) -> Option<Self> {
+    pub fn find(key: &Tuple, now: Tick) -> Option<(Self, bool)> {
         let mut key_hash = 0_u64;
         unrolled!(index in [0 1 2 3 4] of TUPLE_WORDS => {
             key_hash = key_hash.wrapping_add(mix(index, words(key)[index]));
         });
         let index = fold(key_hash).wrapping_mul(0x9e37_79b9) >> (u32::BITS - SHORTCUTS_LOG2);
-        let shortcut = SHORTCUTS.pointer(&index)?;
-        Some(Self { shortcut, key_hash })
+        let at = |index| {
+            Some(Self {
+                shortcut: SHORTCUTS.pointer(&index)?,
+                key_hash,
+            })
+        };
+        let first = at(index)?;
+        if first.holds(key) {
+            return Some((first, true));
+        }
+        let second = at(index ^ 1)?;
+        if second.holds(key) {
+            return Some((second, true));
+        }
+        Some((if first.is_free(now) { first } else { second }, false))
     }
 
     #[inline(always)]
-    pub fn holds(self, key: &Tuple) -> bool {
+    fn holds(self, key: &Tuple) -> bool {
         let mut difference = 0;
         unrolled!(index in [0 1 2 3 4] of TUPLE_WORDS => {
             difference |= read!(self, key[index]) ^ words(key)[index];
@@ -159,7 +173,7 @@ fn vacate(shortcut: *mut Shortcut) {
 /// Removes the shortcut of a tuple other than the packet's own.
 #[inline(never)]
 pub fn forget(key: &Tuple) {
-    if let Some(place) = Place::of(key).filter(|place| place.holds(key)) {
+    if let Some((place, true)) = Place::find(key, Tick(0)) {
         place.vacate();
     }
 }
