@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use anyhow::{Result, ensure};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
 
 use crate::{
     agent,
@@ -64,7 +64,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match execute(Cli::parse()) {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match refuse_accidents(&matches).and_then(|()| execute(cli)) {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::Finding) => ExitCode::from(1),
         Err(error) => {
@@ -72,6 +74,28 @@ pub fn main() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+/// Stops a command that would act on other machines than the user has in mind.
+fn refuse_accidents(matches: &ArgMatches) -> Result<()> {
+    match matches.subcommand() {
+        Some((name @ ("run" | "preflight" | "uninstall"), _)) => ensure!(
+            !plugin::is_plugin(),
+            "`{name}` acts on this machine, not on the cluster; run `nodeport {name}` on the node{}",
+            if name == "uninstall" {
+                ", or `helm uninstall` for every node"
+            } else {
+                ""
+            }
+        ),
+        Some(("bypass", flags)) => ensure!(
+            !flags.get_flag("all_nodes")
+                || flags.value_source("all_nodes") == Some(ValueSource::CommandLine),
+            "NODEPORT_ALL_NODES is not enough to switch every node; pass --all-nodes, or unset it"
+        ),
+        _ => {}
+    }
+    Ok(())
 }
 
 fn execute(Cli { command, common }: Cli) -> Result<Outcome> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use kube::api::ListParams;
 use kube::core::Request;
 use serde::Deserialize;
@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const PAGE_SIZE: u32 = 500;
+const FORBIDDEN: u16 = 403;
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -68,7 +69,10 @@ impl Cluster {
             let reply = self
                 .within_time(self.client.request(request.list(&params)?))
                 .await?;
-            let page: Page<T> = reply.map_err(|refusal| anyhow!(refusal.message))?;
+            let page: Page<T> = reply.map_err(|refusal| match refusal.code {
+                FORBIDDEN => anyhow!(Forbidden(refusal.message)),
+                _ => anyhow!(refusal.message),
+            })?;
             items.extend(page.items.into_iter().flatten());
             params.continue_token = page.metadata.next.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -89,36 +93,25 @@ impl Cluster {
             Ok(Err(error)) => anyhow!(error).root_cause().to_string(),
             Err(_) => format!("timed out after {} s", REQUEST_TIMEOUT.as_secs()),
         };
-        Err(Unreachable {
-            server: self.server.clone(),
-            cause,
-        }
-        .into())
+        bail!("no answer from the API server at {}: {cause}", self.server)
     }
 
-    /// Whether an error of this client means that no further question is worth its wait.
-    pub fn is_unreachable(error: &anyhow::Error) -> bool {
-        error.is::<Unreachable>()
+    /// Whether a list failed for want of rights, so that a narrower one is worth a try.
+    pub fn is_forbidden(error: &anyhow::Error) -> bool {
+        error.is::<Forbidden>()
     }
 }
 
 #[derive(Debug)]
-struct Unreachable {
-    server: String,
-    cause: String,
-}
+struct Forbidden(String);
 
-impl std::fmt::Display for Unreachable {
+impl std::fmt::Display for Forbidden {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "no answer from the API server at {}: {}",
-            self.server, self.cause
-        )
+        f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Unreachable {}
+impl std::error::Error for Forbidden {}
 
 pub(super) fn core_request(resource: &str, namespace: Option<&str>) -> Request {
     Request::new(match namespace {

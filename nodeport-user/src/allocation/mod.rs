@@ -4,6 +4,7 @@
 //! Each question is a method of [`Cluster`] that fails or answers "unknown" by itself, so that a
 //! command can still report the others. Nothing here changes the cluster.
 
+mod claims;
 mod cluster;
 mod owners;
 mod pods;
@@ -11,9 +12,10 @@ mod probe;
 mod range;
 mod reserved;
 
+pub use claims::Claims;
 pub use cluster::Cluster;
 pub use owners::{Origin, Owner, Owners, Role};
 pub use pods::{HostPort, Pods};
-pub use probe::{PORTS_PER_REQUEST, Probe};
+pub use probe::{LONGEST_REPAIR, PORTS_PER_REQUEST, Probe};
 pub use range::{KnownRange, PortRange, RangeFlag, RangeSource};
 pub use reserved::ReservedFlag;

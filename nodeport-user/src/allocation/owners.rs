@@ -105,7 +105,7 @@ impl Extend<Owner> for Owners {
 
 impl Cluster {
     /// The owners in one namespace, or in all. The list is consistent, not a server's stale cache.
-    pub async fn owners(&self, namespace: Option<&str>) -> Result<Owners> {
+    pub(super) async fn owners(&self, namespace: Option<&str>) -> Result<Owners> {
         let listing = self
             .list::<Service>("services", namespace, ListParams::default())
             .await;

@@ -1,6 +1,7 @@
 //! Asks the allocator about ports by a dry-run create, the only way to see a leaked one.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Service;
 use kube::api::PostParams;
@@ -12,6 +13,10 @@ use super::Cluster;
 use super::cluster::core_request;
 
 pub const PORTS_PER_REQUEST: usize = 128;
+/// The repair loop frees a port on the third pass that finds it leaked; they are three minutes apart.
+pub const LONGEST_REPAIR: Duration = Duration::from_secs(9 * 60);
+/// The statuses of a server that is too busy to look at a request. A failing webhook gives 500.
+const OVERLOADED: [u16; 3] = [429, 503, 504];
 
 /// One API server's view, which can lag behind another's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -21,8 +26,21 @@ pub enum Probe {
     Free,
     /// By a Service, terminating or not, or leaked.
     Taken,
-    /// The request failed for another reason, such as a quota, a webhook or missing rights.
-    Unknown(String),
+    /// By a quota, a webhook or for want of rights, before the allocator was asked.
+    #[serde(rename = "unknown")]
+    Refused(String),
+    /// The API server was out of reach, or too busy.
+    #[serde(rename = "unknown")]
+    Unanswered(String),
+}
+
+impl Probe {
+    pub fn why_unknown(&self) -> Option<&str> {
+        match self {
+            Self::Free | Self::Taken => None,
+            Self::Refused(reason) | Self::Unanswered(reason) => Some(reason),
+        }
+    }
 }
 
 /// What came of asking for several ports at once.
@@ -65,11 +83,11 @@ impl Cluster {
                 }
                 Verdict::Refused(reason) => {
                     one_was_refused = true;
-                    Probe::Unknown(reason)
+                    Probe::Refused(reason)
                 }
                 Verdict::Unanswered(reason) => {
                     batch.extend(ahead.drain(..).flatten());
-                    Probe::Unknown(reason)
+                    Probe::Unanswered(reason)
                 }
             };
             answers.extend(batch.into_iter().map(|port| (port, answer.clone())));
@@ -107,6 +125,7 @@ impl Cluster {
             Ok(Ok(_)) => Verdict::Refused("an admission webhook changed the ports".to_owned()),
             Ok(Err(refusal)) => match taken_index(&refusal, ports) {
                 Some(index) => Verdict::TakenAt(index),
+                None if OVERLOADED.contains(&refusal.code) => Verdict::Unanswered(refusal.message),
                 None => Verdict::Refused(refusal.message),
             },
             Err(error) => Verdict::Unanswered(format!("{error:#}")),

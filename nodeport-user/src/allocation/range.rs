@@ -104,6 +104,13 @@ pub struct KnownRange {
     pub source: RangeSource,
 }
 
+impl KnownRange {
+    /// An assumed range rules out nothing: the cluster's may be wider.
+    pub fn rules_out(self, port: u16) -> bool {
+        self.source != RangeSource::Assumed && !self.range.contains(port)
+    }
+}
+
 impl fmt::Display for KnownRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let source = match self.source {

@@ -1,6 +1,6 @@
 //! The ports that manifests hard-code.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -15,8 +15,6 @@ const STANDARD_INPUT: &str = "<stdin>";
 pub struct Input {
     /// In the order in which they would be applied.
     pub(super) services: Vec<Definition>,
-    /// Objects of every kind.
-    pub objects: usize,
     pub errors: Vec<ManifestError>,
 }
 
@@ -46,36 +44,54 @@ impl Input {
     /// Reads files, folders and `-`. A file that is named twice counts once.
     pub fn read(sources: &[PathBuf], namespace: &str) -> Self {
         let mut input = Self::default();
-        let mut seen = HashSet::new();
+        let mut seen = HashMap::new();
         for source in sources {
-            if source == Path::new("-") {
+            let earlier_errors = input.errors.len();
+            let (label, objects, hint) = if source == Path::new("-") {
                 let label = Path::new(STANDARD_INPUT);
-                input.add(
+                let manifest = manifest::read_stream(label, io::stdin().lock(), namespace);
+                (
                     label,
-                    manifest::read_stream(label, io::stdin().lock(), namespace),
-                );
-                continue;
-            }
-            let files = manifest::find_files(source).map_err(|error| input.errors.push(error));
-            for file in files.unwrap_or_default() {
-                if seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())) {
-                    input.add(&file, manifest::read_file(&file, namespace));
+                    input.add(label, manifest),
+                    "did the command before it fail?",
+                )
+            } else {
+                let files = manifest::find_files(source).map_err(|error| input.errors.push(error));
+                let mut objects = 0;
+                for file in files.unwrap_or_default() {
+                    objects += *seen
+                        .entry(file.canonicalize().unwrap_or_else(|_| file.clone()))
+                        .or_insert_with(|| input.add(&file, manifest::read_file(&file, namespace)));
                 }
+                (
+                    source.as_path(),
+                    objects,
+                    "in folders, only .yaml, .yml and .json files count",
+                )
+            };
+            // A failed `helm template` must not pass for a clean result, whatever is read beside it.
+            if objects == 0 && input.errors.len() == earlier_errors {
+                input.errors.push(ManifestError {
+                    path: label.to_owned(),
+                    line: None,
+                    cause: format!("holds no Kubernetes objects; {hint}"),
+                });
             }
         }
         input
     }
 
-    fn add(&mut self, file: &Path, manifest: Result<Manifest, ManifestError>) {
+    /// Returns the number of objects, of every kind.
+    fn add(&mut self, file: &Path, manifest: Result<Manifest, ManifestError>) -> usize {
         let manifest = manifest
             .map_err(|error| self.errors.push(error))
             .unwrap_or_default();
-        self.objects += manifest.objects.len() + manifest.skipped;
         for found in &manifest.objects {
             if let Object::Service(service) = &found.object {
                 self.services.push(Definition::new(file, service, found));
             }
         }
+        manifest.objects.len() + manifest.skipped
     }
 
     pub(super) fn ports(&self) -> BTreeSet<u16> {

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::input::{Claim, Definition};
-use super::report::{Finding, Problem, Severity};
+use super::report::{Finding, Problem};
 use super::{Input, Report, Survey};
-use crate::allocation::{KnownRange, Owner, Probe};
+use crate::allocation::{KnownRange, LONGEST_REPAIR, Owner, Probe};
+use crate::output::Severity;
 use crate::ports::PortSet;
 
 pub struct Judge<'a> {
@@ -36,13 +37,18 @@ impl Judge<'_> {
                         let key = (&definition.service, claim.port);
                         *suggestions.entry(key).or_insert_with(|| spare_ports.next())
                     });
+                    let suggestion = suggestion.flatten();
                     findings.push(Finding {
                         file: definition.file.clone(),
                         line: claim.line,
                         service: definition.service.clone(),
                         port: claim.port,
                         problem,
-                        suggestion: suggestion.flatten(),
+                        suggestion,
+                        suggestion_has_no_owner: self
+                            .survey
+                            .zip(suggestion)
+                            .is_some_and(|(survey, port)| survey.rules_out_an_owner(port)),
                     });
                 }
                 if claim.requires.is_none() {
@@ -223,24 +229,33 @@ fn taken(owner: &Owner, earlier: &Earlier) -> Problem {
 /// What the allocator's answer means for a port that no listed Service holds.
 fn ownerless(survey: &Survey, definition: &Definition, port: u16) -> Option<Problem> {
     let unknown = |message: String| Problem::warning("unknown", message).whatever_the_port();
+    let unseen = |message: String| Problem {
+        is_unseen: true,
+        ..unknown(message)
+    };
     Some(match (survey.probes.get(&port)?, &survey.listed_only) {
         (Probe::Free, _) => return None,
         (Probe::Taken, None) => Problem::error(
             "leaked",
-            "is probably leaked: it is allocated, but no Service holds it; the API server's repair takes up to 10 minutes",
+            format!(
+                "is probably leaked: it is allocated, but no Service holds it; the API server's repair takes up to {} minutes",
+                LONGEST_REPAIR.as_secs() / 60
+            ),
         ),
         (Probe::Taken, Some(listed)) if listed.contains(&definition.namespace) => Problem::error(
             "taken",
             "is taken in a namespace whose Services you may not list, or leaked",
         ),
-        (Probe::Taken, Some(_)) => unknown(format!(
+        (Probe::Taken, Some(_)) => unseen(format!(
             "is allocated, but to whom is unknown: you may not list Services in {}",
             definition.namespace
         )),
-        (Probe::Unknown(reason), None) => unknown(format!(
+        (Probe::Refused(reason), None) => unknown(format!(
             "has no owner, but whether it is leaked is unknown: {reason}"
         )),
-        (Probe::Unknown(reason), Some(_)) => unknown(format!("is in an unknown state: {reason}")),
+        (Probe::Refused(reason) | Probe::Unanswered(reason), _) => {
+            unseen(format!("is in an unknown state: {reason}"))
+        }
     })
 }
 
@@ -252,6 +267,7 @@ impl Problem {
             message: message.into(),
             owner: None,
             needs_other_port: true,
+            is_unseen: false,
         }
     }
 

@@ -10,5 +10,5 @@ mod survey;
 
 pub use input::Input;
 pub use judge::Judge;
-pub use report::{Report, Severity, counted};
+pub use report::Report;
 pub use survey::Survey;

@@ -1,11 +1,13 @@
 //! What `check` found, as text and as JSON.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::allocation::{KnownRange, Owner};
-use crate::output::printable;
+use crate::output::{Severity, counted, printable};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -29,6 +31,8 @@ pub(super) struct Finding {
     pub problem: Problem,
     /// A port of the static band to use instead.
     pub suggestion: Option<u16>,
+    #[serde(skip)]
+    pub suggestion_has_no_owner: bool,
 }
 
 #[derive(Serialize)]
@@ -40,27 +44,28 @@ pub(super) struct Problem {
     /// Whether another number would solve it.
     #[serde(skip)]
     pub needs_other_port: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    Warning,
-    Error,
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Warning => "warning",
-            Self::Error => "error",
-        })
-    }
+    /// Whether the cluster said too little for the port to count as checked.
+    #[serde(skip)]
+    pub is_unseen: bool,
 }
 
 impl Report {
-    pub fn fails(&self, strict: bool) -> bool {
-        self.count(Severity::Error) > 0 || (strict && !self.findings.is_empty())
+    /// An error is an answer. Without one, a port that could not be seen leaves the job undone.
+    pub fn fails(&self, strict: bool) -> Result<bool> {
+        if self.count(Severity::Error) > 0 {
+            return Ok(true);
+        }
+        let unseen = self
+            .findings
+            .iter()
+            .filter(|finding| finding.problem.is_unseen);
+        let ports: BTreeSet<_> = unseen.map(|finding| finding.port).collect();
+        ensure!(
+            ports.is_empty(),
+            "could not check {}; mend what the unknown findings name, or pass --offline",
+            counted(ports.len(), "port")
+        );
+        Ok(strict && !self.findings.is_empty())
     }
 
     fn count(&self, severity: Severity) -> usize {
@@ -80,6 +85,7 @@ impl fmt::Display for Report {
             port,
             problem,
             suggestion,
+            suggestion_has_no_owner,
         } in &self.findings
         {
             let Problem {
@@ -88,7 +94,7 @@ impl fmt::Display for Report {
                 message,
                 ..
             } = problem;
-            let advice = match (suggestion, self.cluster_checked) {
+            let advice = match (suggestion, suggestion_has_no_owner) {
                 (Some(other), true) => format!("; try {other}, which no Service holds"),
                 (Some(other), false) => format!("; try {other}, which this input does not use"),
                 (None, _) => String::new(),
@@ -112,8 +118,4 @@ impl fmt::Display for Report {
             counted(self.count(Severity::Warning), "warning"),
         )
     }
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

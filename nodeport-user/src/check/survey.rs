@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use futures::future::join_all;
 
 use super::Input;
 use crate::allocation::{Cluster, KnownRange, Owners, Probe};
@@ -41,8 +40,8 @@ impl Survey {
         if survey.listed_only.as_ref().is_some_and(BTreeSet::is_empty)
             && probes
                 .values()
-                .all(|probe| matches!(probe, Probe::Unknown(_)))
-            && let Some(Probe::Unknown(reason)) = probes.values().next()
+                .all(|probe| matches!(probe, Probe::Refused(_)))
+            && let Some(Probe::Refused(reason)) = probes.values().next()
         {
             bail!("may neither list Services nor create one in a dry run: {reason}");
         }
@@ -53,24 +52,19 @@ impl Survey {
         Ok(Self { probes, ..survey })
     }
 
+    /// Whether a port without a known owner really has none.
+    pub(super) fn rules_out_an_owner(&self, port: u16) -> bool {
+        self.listed_only.is_none() || self.probes.get(&port) == Some(&Probe::Free)
+    }
+
     async fn list(cluster: &Cluster, input: &Input) -> Result<Self> {
-        let (owners, listed_only) = match cluster.owners(None).await {
-            Ok(owners) => (owners, None),
-            Err(error) if Cluster::is_unreachable(&error) => return Err(error),
-            // A pipeline often has rights in its own namespaces only.
-            Err(_) => {
-                let namespaces = input.namespaces();
-                let lists =
-                    join_all(namespaces.iter().map(|name| cluster.owners(Some(name)))).await;
-                let (mut owners, mut listed) = (Owners::default(), BTreeSet::new());
-                for (namespace, list) in namespaces.into_iter().zip(lists) {
-                    if let Ok(list) = list {
-                        owners.extend(list.iter().cloned());
-                        listed.insert(namespace.to_owned());
-                    }
-                }
-                (owners, Some(listed))
+        let (owners, listed_only) = match cluster.claims(input.namespaces()).await {
+            Ok(claims) => (claims.owners, claims.only_in),
+            // Dry runs may still be allowed.
+            Err(error) if Cluster::is_forbidden(&error) => {
+                (Owners::default(), Some(BTreeSet::new()))
             }
+            Err(error) => return Err(error),
         };
         Ok(Self {
             owners,
@@ -90,7 +84,7 @@ async fn probe(cluster: &Cluster, input: &Input, mut ports: Vec<u16>) -> BTreeMa
     let mut probes = BTreeMap::new();
     for namespace in [default].into_iter().chain(others).take(PROBE_NAMESPACES) {
         probes.extend(cluster.probe_all(namespace, &ports).await);
-        ports.retain(|port| matches!(probes[port], Probe::Unknown(_)));
+        ports.retain(|port| matches!(probes[port], Probe::Refused(_)));
     }
     probes
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use futures::FutureExt;
 
 use super::{Common, Outcome};
@@ -65,7 +65,7 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     connection
         .and(survey)
         .context("whether the ports are taken is unknown (--offline checks without a cluster)")?;
-    Ok(Outcome::finding_if(report.fails(args.strict)))
+    report.fails(args.strict).map(Outcome::finding_if)
 }
 
 /// Reports every file that cannot be read, so that one run is enough to mend them.
@@ -78,10 +78,5 @@ fn read(sources: &[PathBuf], namespace: &str) -> Result<Input> {
         }
         bail!(last);
     }
-    // A failed `helm template` in a pipe must not pass for a clean result.
-    ensure!(
-        input.objects > 0,
-        "the input holds no Kubernetes objects; in folders, only .yaml, .yml and .json files count"
-    );
     Ok(input)
 }

@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long = "for", value_name = "CONDITION", env = "NODEPORT_FOR")]
     condition: Condition,
 
-    /// Count only this Service's entries; for `programmed`, only those with its current UID
+    /// Count only this Service's entries; for `programmed`, only those with its current UID; `removed` needs the NS
     #[arg(long, value_name = "[NS/]NAME", env = "NODEPORT_SERVICE", value_parser = parse_service)]
     service: Option<String>,
 
@@ -127,14 +127,25 @@ async fn until_free(common: &Common, args: &Args) -> Result<Progress> {
     let cluster = common.cluster().await?;
     let range = args.range.resolve(Some(&cluster)).await;
     ensure!(
-        range.range.contains(args.port),
+        !range.rules_out(args.port),
         "port {} will never be allocated: it is out of range {range}",
         args.port
     );
-    Ok(free::wait(&cluster, args.port, args.timeout).await)
+    let mut progress = free::wait(&cluster, args.port, args.timeout).await;
+    // A dry run accepts any port outside the range.
+    if progress.state == State::Reached && !range.range.contains(args.port) {
+        progress.detail = format!("is not allocated, but may be out of range {range}");
+    }
+    Ok(progress)
 }
 
 async fn in_maps(common: &Common, args: &Args) -> Result<nodes::Results> {
+    // A name in the wrong namespace is in no map, and so would count as removed at once.
+    ensure!(
+        args.condition != Condition::Removed
+            || args.service.as_ref().is_none_or(|name| name.contains('/')),
+        "--for removed needs the Service's namespace spelled out: pass --service NS/NAME"
+    );
     let cluster = common.cluster().await;
     let namespace = common
         .namespace

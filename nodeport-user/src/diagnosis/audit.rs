@@ -5,11 +5,13 @@ use std::{collections::HashSet, fmt};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{risks::Finding, survey::Survey};
+use super::{
+    finding::{Finding, Kind},
+    survey::Survey,
+};
 use crate::{
     allocation::{KnownRange, Origin, PortRange, Probe},
-    check::{Severity, counted},
-    output::{Table, printable},
+    output::{Severity, Table, counted, printable},
 };
 
 const NEARLY_FULL_PERCENT: usize = 90;
@@ -126,7 +128,7 @@ impl Band {
     fn shortage(&self) -> Option<Finding> {
         (self.percent() >= NEARLY_FULL_PERCENT).then(|| Finding {
             severity: Severity::Warning,
-            kind: "band-full",
+            kind: Kind::BandFull,
             port: None,
             node: None,
             message: format!(
@@ -162,10 +164,11 @@ fn hard_coded_in_automatic_band(survey: &Survey) -> Vec<Finding> {
                 owner.service
             );
             let next = match spare.next() {
+                _ if !survey.knows_all_owners() => format!("Move it to the static band, {fixed}."),
                 Some(port) => format!("Move it to the static band, {fixed}; no Service holds {port}."),
                 None => format!("Leave the choice to Kubernetes: the static band, {fixed}, has no room for it."),
             };
-            Finding::about(owner.port, Severity::Warning, "automatic-band", predicate, next)
+            Finding::about(owner.port, Severity::Warning, Kind::AutomaticBand, predicate, next)
         })
         .collect()
 }
@@ -173,15 +176,11 @@ fn hard_coded_in_automatic_band(survey: &Survey) -> Vec<Finding> {
 fn gaps(survey: &Survey) -> Vec<Gap> {
     let services = match survey.claims.get() {
         Ok(claims) => claims
-            .only_in
-            .as_ref()
+            .scope()
             .map(|name| format!("you may list them only in {name}")),
         Err(reason) => Some(reason.to_owned()),
     };
-    let leaks = survey.probes.values().find_map(|probe| match probe {
-        Probe::Unknown(reason) => Some(reason.as_str()),
-        _ => None,
-    });
+    let leaks = survey.probes.values().find_map(Probe::why_unknown);
     let mut views = vec![
         ("Services".to_owned(), services.as_deref()),
         ("leaked ports".to_owned(), leaks.or(services.as_deref())),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::node::{AgentView, Entry};
 use crate::{
     allocation::{Cluster, Owner},
-    check::counted,
+    output::counted,
     services::{
         catalog::{Affected, Catalog, Change, Frontend, Wanted},
         objects::{Name, Node, Service, Slice},
@@ -25,6 +25,18 @@ pub struct Drift {
     pub entries: Vec<String>,
     /// Completes "the port ...".
     pub difference: String,
+    /// What the API called for in each of `entries`.
+    #[serde(skip)]
+    wanted: Vec<Option<Frontend>>,
+}
+
+impl Drift {
+    /// In a rollout each look may catch the agent behind another change, which is not drift.
+    pub fn lasts_since(&self, earlier: &[Self]) -> bool {
+        earlier
+            .iter()
+            .any(|earlier| (earlier.port, &earlier.wanted) == (self.port, &self.wanted))
+    }
 }
 
 /// The objects that the agents follow.
@@ -103,18 +115,22 @@ impl Objects {
         for entry in entries {
             pairs.entry((entry.port, entry.label())).or_default().1 = Some(entry);
         }
-        let mut grouped = BTreeMap::<_, Vec<_>>::new();
+        let mut grouped = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
         for ((port, label), (wanted, found)) in pairs {
             if let Some(difference) = difference(wanted.as_ref(), found, node.is_some()) {
-                grouped.entry((port, difference)).or_default().push(label);
+                grouped
+                    .entry((port, difference))
+                    .or_default()
+                    .extend([(label, wanted)]);
             }
         }
         let drifts = grouped.into_iter();
         Ok(drifts
-            .map(|((port, difference), entries)| Drift {
+            .map(|((port, difference), (entries, wanted))| Drift {
                 port,
                 entries,
                 difference,
+                wanted,
             })
             .collect())
     }
@@ -208,4 +224,45 @@ fn difference(
     } else {
         return None;
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    /// What a look at empty maps finds while the Service has this one backend.
+    fn look(backend: &str) -> Vec<Drift> {
+        let service = json!({
+            "metadata": {"namespace": "default", "name": "web", "uid": "1"},
+            "spec": {
+                "type": "NodePort",
+                "ipFamilies": ["IPv4"],
+                "clusterIP": "10.96.0.9",
+                "ports": [{"name": "http", "port": 80, "nodePort": 30080, "protocol": "TCP"}],
+            },
+        });
+        let slice = json!({
+            "metadata": {"namespace": "default", "name": "web-a", "labels": {"kubernetes.io/service-name": "web"}},
+            "addressType": "IPv4",
+            "ports": [{"name": "http", "port": 8080, "protocol": "TCP"}],
+            "endpoints": [{"addresses": [backend]}],
+        });
+        let objects = Objects {
+            services: vec![from_value(service).unwrap()],
+            slices: vec![from_value(slice).unwrap()],
+            nodes: Vec::new(),
+        };
+        objects
+            .drift(Some("a"), &AgentView::default(), &[], None)
+            .unwrap()
+    }
+
+    #[test]
+    fn drift_lasts_only_while_the_api_wants_the_same() {
+        let first = look("10.244.1.1");
+        assert!(look("10.244.1.1")[0].lasts_since(&first));
+        assert!(!look("10.244.1.2")[0].lasts_since(&first));
+    }
 }

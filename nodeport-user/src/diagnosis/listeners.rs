@@ -19,9 +19,11 @@ pub struct SocketsView {
     /// Counted only for a single port, like `time_wait`.
     pub connections: usize,
     pub time_wait: usize,
+    /// One of the connections, where no listener accounts for them.
+    pub connection: Option<Listener>,
 }
 
-/// A socket that listens on a port, or is bound to it.
+/// A socket that keeps others from binding its port.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Listener {
@@ -54,6 +56,12 @@ impl SocketsView {
             .iter()
             .filter(|socket| socket.state == State::TimeWait)
             .count();
+        let connections = others.len() - time_wait;
+        let connection = others
+            .into_iter()
+            .filter(|socket| holding.is_empty() && socket.state != State::TimeWait)
+            .min_by_key(|socket| socket.inode.is_none());
+        let connection = sockets::holders(Vec::from_iter(connection)).pop();
         let overlaps = match maps {
             Some(maps) if !holding.is_empty() => collisions::scan(maps, backend_ports)?,
             _ => Vec::new(),
@@ -73,8 +81,9 @@ impl SocketsView {
                 .into_iter()
                 .map(|holder| Listener::new(holder, &collisions))
                 .collect(),
-            connections: others.len() - time_wait,
+            connections,
             time_wait,
+            connection: connection.map(|holder| Listener::new(holder, &[])),
         })
     }
 }

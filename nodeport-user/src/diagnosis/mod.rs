@@ -6,6 +6,7 @@
 pub mod audit;
 mod drift;
 pub mod explain;
+mod finding;
 mod listeners;
 mod node;
 pub mod question;

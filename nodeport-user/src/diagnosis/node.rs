@@ -1,5 +1,5 @@
 //! The views that only a node has: its agent, its maps and its sockets. They travel as JSON from
-//! the agent's pod to the plugin.
+//! the agent's pod to the plugin, which may be newer: a field that is added needs a default.
 
 use std::{collections::HashSet, net::SocketAddr};
 
@@ -24,7 +24,8 @@ use crate::{
     ports::PortSet,
 };
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct NodeView {
     pub agent: View<AgentView>,
     pub maps: View<MapsView>,
@@ -38,7 +39,7 @@ pub struct AgentView {
     pub node_name: String,
     pub service_selector: String,
     pub reserved_ports: String,
-    pub follows_manifests: bool,
+    pub reads_manifests: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +54,7 @@ pub struct MapsView {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
+    #[serde(rename = "nodePort")]
     pub port: u16,
     pub protocol: String,
     pub family: String,
@@ -70,6 +72,7 @@ pub struct Entry {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Release {
+    #[serde(rename = "nodePort")]
     pub port: u16,
     pub service: String,
     pub uid: String,
@@ -132,7 +135,7 @@ impl From<AgentState> for AgentView {
             node_name: state.node_name,
             service_selector: state.service_selector.unwrap_or_default(),
             reserved_ports: state.reserved_ports,
-            follows_manifests: state.reads_manifests,
+            reads_manifests: state.reads_manifests,
         }
     }
 }
@@ -220,5 +223,35 @@ impl Entry {
 
     pub fn label_of(key: ServiceKey) -> String {
         format!("{}/{}", key.protocol.name(), key.family.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails when a field is renamed, or added without a default.
+    #[test]
+    fn an_older_agents_answer_is_understood() {
+        let answer = r#"{
+            "agent": {"known": {"nodeName": "a", "serviceSelector": "", "reservedPorts": "22", "readsManifests": false}},
+            "maps": {"known": {
+                "entries": [{
+                    "nodePort": 30080, "protocol": "TCP", "family": "IPv4", "service": "default/web", "uid": "1",
+                    "externalTrafficPolicy": "Cluster", "backends": [], "flows": 0, "packets": 0, "bytes": 0
+                }],
+                "releases": [{"nodePort": 30080, "service": "default/old", "uid": "0", "wasDeleted": true, "secondsAgo": 1, "unixTime": 1}],
+                "flows": {"open": 0, "draining": 0},
+                "bypass": false
+            }},
+            "sockets": {"known": {
+                "listeners": [{"protocol": "TCP", "address": "[::]:30080", "state": "listening", "holder": "sshd"}],
+                "connections": 0, "timeWait": 0
+            }}
+        }"#;
+        let view: NodeView = serde_json::from_str(answer).unwrap();
+        assert_eq!(view.entries()[0].port, 30080);
+        let lacking: NodeView = serde_json::from_str("{}").unwrap();
+        assert!(lacking.sockets.known().is_none());
     }
 }

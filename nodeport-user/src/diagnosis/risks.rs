@@ -1,73 +1,17 @@
 //! What is wrong in a survey, and what to do about it.
 
-use std::{fmt, time::Duration};
-
-use serde::Serialize;
+use std::time::Duration;
 
 use super::{
+    finding::{Finding, Kind},
     listeners::Listener,
     survey::{NodeReport, Survey},
 };
 use crate::{
-    allocation::{HostPort, Owner, RangeSource, Role},
-    check::Severity,
-    output::{age, printable},
+    allocation::{HostPort, LONGEST_REPAIR, Owner, RangeSource, Role},
+    output::{Severity, age},
     plugin::program_name,
 };
-
-/// The repair loop frees a port on the third pass that finds it leaked; they are three minutes apart.
-const LONGEST_REPAIR: Duration = Duration::from_secs(9 * 60);
-
-#[derive(Serialize)]
-pub struct Finding {
-    pub severity: Severity,
-    pub kind: &'static str,
-    pub port: Option<u16>,
-    pub node: Option<String>,
-    pub message: String,
-    /// The next step.
-    pub next: String,
-}
-
-impl Finding {
-    /// `predicate` completes "Port N ...".
-    pub fn about(
-        port: u16,
-        severity: Severity,
-        kind: &'static str,
-        predicate: impl fmt::Display,
-        next: impl Into<String>,
-    ) -> Self {
-        Self {
-            severity,
-            kind,
-            port: Some(port),
-            node: None,
-            message: format!("Port {port} {predicate}."),
-            next: next.into(),
-        }
-    }
-
-    fn on(self, node: &NodeReport) -> Self {
-        Self {
-            node: node.name.clone(),
-            ..self
-        }
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "{}: {} [{}]",
-            self.severity,
-            printable(&self.message),
-            self.kind
-        )?;
-        writeln!(f, "  {}", printable(&self.next))
-    }
-}
 
 impl Survey {
     /// In order of port.
@@ -120,7 +64,7 @@ impl Survey {
             );
             add(
                 Severity::Error,
-                "terminating",
+                Kind::Terminating,
                 format!("is kept by {service}, which {}", owner.deletion()),
                 &next,
             );
@@ -134,7 +78,7 @@ impl Survey {
             );
             add(
                 Severity::Error,
-                "duplicate",
+                Kind::Duplicate,
                 predicate,
                 "Recreate one of them with another port.",
             );
@@ -147,7 +91,7 @@ impl Survey {
             let predicate = format!("of {service} is out of range {}", self.range);
             add(
                 severity,
-                "out-of-range",
+                Kind::OutOfRange,
                 predicate,
                 "Move it into the range: the Service could not be created again as it is.",
             );
@@ -158,7 +102,7 @@ impl Survey {
             );
             add(
                 Severity::Error,
-                "reserved",
+                Kind::Reserved,
                 predicate,
                 "Give the Service another port, or change --reserved-ports.",
             );
@@ -188,7 +132,7 @@ impl Survey {
         Finding::about(
             port,
             Severity::Error,
-            "leaked",
+            Kind::Leaked,
             "is probably leaked: it is allocated, but no Service holds it (one of several API servers may also just lag)",
             format!(
                 "{expectation} Use another port, or run `{} wait {port} --for free --timeout 10m`.",
@@ -237,7 +181,7 @@ impl Survey {
         };
         Some(Finding {
             node: declared.node.clone(),
-            ..Finding::about(*port, severity, "host-port", predicate, next)
+            ..Finding::about(*port, severity, Kind::HostPort, predicate, next)
         })
     }
 
@@ -274,10 +218,14 @@ impl Survey {
             return Some(Finding::about(
                 port,
                 Severity::Error,
-                "collision",
+                Kind::Collision,
                 predicate,
                 "Move the listener or the Service to another port.",
             ));
+        }
+        // Node ports are not served on loopback.
+        if address.ip().to_canonical().is_loopback() {
+            return None;
         }
         let is_served_here = node
             .view
@@ -296,12 +244,12 @@ impl Survey {
             Some(owner) if owner.role == Role::HealthCheckNodePort || is_served_here => None,
             Some(owner) => {
                 let predicate = format!("{subject}, and is a node port of {}", owner.service);
-                Some(Finding::about(port, Severity::Error, "collision", predicate, "Move the listener or the Service to another port."))
+                Some(Finding::about(port, Severity::Error, Kind::Collision, predicate, "Move the listener or the Service to another port."))
             }
             None => (self.range.range.contains(port) && !is_served_here && !self.is_reserved(port)).then(|| {
                 let predicate = format!("{subject}, inside the node port range");
                 let next = "Move the listener out of the range: Kubernetes may give this port to any Service.";
-                Finding::about(port, Severity::Warning, "listener", predicate, next)
+                Finding::about(port, Severity::Warning, Kind::Listener, predicate, next)
             }),
         }
     }
@@ -319,6 +267,6 @@ fn drift(node: &NodeReport) -> impl Iterator<Item = Finding> {
             node.place(),
             drift.difference
         );
-        Finding::about(drift.port, Severity::Error, "drift", predicate, next)
+        Finding::about(drift.port, Severity::Error, Kind::Drift, predicate, next)
     })
 }

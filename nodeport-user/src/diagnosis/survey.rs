@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     allocation::{
-        Cluster, KnownRange, Owner, Owners, PORTS_PER_REQUEST, Pods, PortRange, Probe, RangeFlag,
+        Claims, Cluster, KnownRange, Owner, PORTS_PER_REQUEST, Pods, PortRange, Probe, RangeFlag,
         ReservedFlag,
     },
     commands::Common,
@@ -49,18 +49,12 @@ pub struct Survey {
     pub(super) range: KnownRange,
     pub(super) reserved: PortSet,
     pub(super) claims: Rc<View<Claims>>,
-    /// The one port, or each without an owner. None is outside the range.
+    /// The one port, or each in the range without an owner.
     pub(super) probes: BTreeMap<u16, Probe>,
     pub(super) pods: View<Pods>,
     pub(super) nodes: Vec<NodeReport>,
     /// Whether nodes were asked for by a flag.
     is_remote: bool,
-}
-
-pub(super) struct Claims {
-    pub owners: Owners,
-    /// Set where the user may list the Services of only this namespace.
-    pub only_in: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -71,26 +65,6 @@ pub(super) struct NodeReport {
     pub drift: View<Vec<Drift>>,
     #[serde(skip)]
     was_reached: bool,
-}
-
-impl Claims {
-    pub async fn list(cluster: &Cluster) -> Result<Self> {
-        match cluster.owners(None).await {
-            Ok(owners) => Ok(Self {
-                owners,
-                only_in: None,
-            }),
-            Err(error) if Cluster::is_unreachable(&error) => Err(error),
-            Err(error) => {
-                let namespace = cluster.default_namespace();
-                let owners = cluster.owners(Some(namespace)).await.map_err(|_| error)?;
-                Ok(Self {
-                    owners,
-                    only_in: Some(namespace.to_owned()),
-                })
-            }
-        }
-    }
 }
 
 impl Survey {
@@ -153,11 +127,7 @@ impl Survey {
             .await;
         for (node, mut later) in self.nodes.iter_mut().zip(again) {
             if let View::Known(drifts) = &mut later.drift {
-                drifts.retain(|drift| {
-                    node.drifts()
-                        .iter()
-                        .any(|earlier| earlier.port == drift.port)
-                });
+                drifts.retain(|drift| drift.lasts_since(node.drifts()));
             }
             *node = later;
         }
@@ -170,6 +140,7 @@ impl Survey {
                 sockets
                     .listeners
                     .iter_mut()
+                    .chain(&mut sockets.connection)
                     .for_each(|listener| listener.name_pod(pods));
             }
         }
@@ -251,19 +222,22 @@ impl Scout<'_> {
     }
 
     async fn probe(&self, range: PortRange, claims: &View<Claims>) -> BTreeMap<u16, Probe> {
-        let is_wanted = |port: &u16| match self.port {
-            Some(only) => *port == only,
-            None => claims.known().is_some_and(|claims| {
+        let has_no_owner = |port: &u16| {
+            claims.known().is_some_and(|claims| {
                 claims.only_in.is_none() && claims.owners.of(*port).is_empty()
-            }),
+            })
         };
-        let ports: Vec<_> = range.ports().filter(is_wanted).collect();
+        let ports: Vec<_> = match self.port {
+            // Even outside the range, which may be only a guess.
+            Some(only) => vec![only],
+            None => range.ports().filter(has_no_owner).collect(),
+        };
         let cluster = match self.cluster.get() {
             Ok(cluster) => cluster,
             Err(reason) => {
                 return ports
                     .iter()
-                    .map(|&port| (port, Probe::Unknown(reason.to_owned())))
+                    .map(|&port| (port, Probe::Unanswered(reason.to_owned())))
                     .collect();
             }
         };
@@ -275,7 +249,7 @@ impl Scout<'_> {
         let mut probes: BTreeMap<_, _> = answers.flat_map(stream::iter).collect().await;
         for &port in &ports {
             probes.entry(port).or_insert_with(|| {
-                Probe::Unknown(
+                Probe::Unanswered(
                     "the dry runs took too long; pass -n with a namespace that has no quota"
                         .to_owned(),
                 )
@@ -361,7 +335,7 @@ impl Scout<'_> {
             };
             let agent = report.view.agent.known().unwrap_or(&assumed);
             report.drift = match &objects {
-                _ if agent.follows_manifests => {
+                _ if agent.reads_manifests => {
                     View::Unknown("the agent follows a folder of manifests, not the API".to_owned())
                 }
                 View::Unknown(reason) => View::Unknown(reason.clone()),

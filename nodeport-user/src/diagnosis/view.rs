@@ -31,6 +31,13 @@ impl<T> View<T> {
     }
 }
 
+/// For a view that an agent's answer lacks.
+impl<T> Default for View<T> {
+    fn default() -> Self {
+        Self::Unknown("the agent is too old to tell".to_owned())
+    }
+}
+
 impl<T> From<Result<T>> for View<T> {
     fn from(result: Result<T>) -> Self {
         result.map_or_else(|error| Self::Unknown(format!("{error:#}")), Self::Known)

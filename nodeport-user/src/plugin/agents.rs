@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
-use kube::api::ListParams;
+use kube::{ResourceExt, api::ListParams};
 use serde::Deserialize;
 
 use super::NodeFlags;
@@ -14,11 +14,28 @@ pub(super) const POD_LABEL: &str = "app.kubernetes.io/name=nodeport";
 pub(super) const CONTAINER: &str = "agent";
 
 /// The way to one node.
+#[derive(Clone)]
 pub struct Agent {
     pub node: String,
     pub(super) cluster: Cluster,
     /// The most promising first. A node has two during a surge update.
     pub(super) pods: Vec<Pod>,
+    /// That of `--agent-namespace`.
+    namespace: Option<String>,
+}
+
+impl Agent {
+    /// Returns whether they are other pods than before, or one is on its way out.
+    pub async fn find_pods_again(&mut self) -> Result<bool> {
+        let pods = running_pods(&self.cluster, Some(&self.node), self.namespace.as_deref()).await?;
+        let have_changed = !pods.iter().map(Pod::uid).eq(self.pods.iter().map(Pod::uid));
+        self.pods = pods;
+        Ok(have_changed
+            || self
+                .pods
+                .iter()
+                .any(|pod| pod.metadata.deletion_timestamp.is_some()))
+    }
 }
 
 #[derive(Deserialize)]
@@ -51,6 +68,7 @@ pub(super) async fn find(cluster: &Cluster, flags: &NodeFlags) -> Result<Vec<Age
     let agent = |node: String| Agent {
         pods: by_node.remove(&node).unwrap_or_default(),
         cluster: cluster.clone(),
+        namespace: flags.agent_namespace.clone(),
         node,
     };
     Ok(names.into_iter().map(agent).collect())
@@ -83,7 +101,7 @@ async fn running_pods(
     let mut params = ListParams::default().labels(POD_LABEL);
     params.field_selector = node.map(|node| format!("spec.nodeName={node}"));
     let pods = match cluster.list::<Pod>("pods", namespace, params.clone()).await {
-        Err(error) if namespace.is_none() && !Cluster::is_unreachable(&error) => {
+        Err(error) if namespace.is_none() && Cluster::is_forbidden(&error) => {
             let own = cluster
                 .list("pods", Some(cluster.default_namespace()), params)
                 .await;

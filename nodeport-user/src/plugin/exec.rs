@@ -1,6 +1,6 @@
 //! Runs `nodeport` in an agent's pod. The container's environment says where its pins are.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
@@ -22,7 +22,22 @@ pub struct Printed {
     pub stderr: String,
 }
 
+/// The command was started, and cut short from outside.
+#[derive(Debug)]
+struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the pod or the connection ended before the command did")
+    }
+}
+
 impl Agent {
+    /// Whether an error of [`Self::run`] says nothing against another try.
+    pub fn was_interrupted(error: &anyhow::Error) -> bool {
+        error.is::<Interrupted>()
+    }
+
     /// Tries the node's pods in turn. `arguments` makes the command line for each attempt, and
     /// says how long that command may block.
     pub async fn run(&self, arguments: impl Fn() -> (Vec<String>, Duration)) -> Result<Printed> {
@@ -65,12 +80,12 @@ impl Agent {
             .take_status()
             .context("exec has no status channel")?;
         let (stdout, stderr) = futures::try_join!(read(process.stdout()), read(process.stderr()))?;
-        let status = status
-            .await
-            .context("the connection ended before the command did")?;
+        let status = status.await.context(Interrupted)?;
         let outcome = match exit_code(&status) {
             Some("0") => Outcome::Fine,
             Some("1") => Outcome::Finding,
+            // SIGKILL and SIGTERM.
+            Some("137" | "143") => bail!(Interrupted),
             _ => match stderr.lines().next() {
                 Some(line) => bail!("{}", line.trim_start_matches("nodeport: ")),
                 None => bail!(status.message.unwrap_or_default()),

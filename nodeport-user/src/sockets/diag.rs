@@ -92,8 +92,6 @@ fn exchange(request: InetRequest, mut visit: impl FnMut(&InetResponse)) -> io::R
 
 fn socket(protocol: Protocol, response: &InetResponse) -> Socket {
     let (header, id) = (&response.header, &response.header.socket_id);
-    let peer = SocketAddr::new(id.destination_address, id.destination_port);
-    let peer = (peer.port() != 0).then_some(peer);
     let state = match (protocol, header.state) {
         (Protocol::UDP, TCP_CLOSE) | (_, TCP_LISTEN) => State::Listening,
         (_, TCP_CLOSE) => State::Bound,
@@ -108,7 +106,6 @@ fn socket(protocol: Protocol, response: &InetResponse) -> Socket {
     Socket {
         protocol,
         address: SocketAddr::new(id.source_address, id.source_port),
-        peer,
         state,
         ipv6_only: response.nlas.contains(&Nla::SkV6Only(true)),
         uid: inode.map(|_| header.uid),

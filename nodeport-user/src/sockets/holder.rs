@@ -3,16 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::{fmt, fs};
 
-use serde::Serialize;
-
 use super::{Socket, cgroup};
 use crate::output::printable;
 
 /// Displays as, say, `sshd (pid 712, user root)`, fit for a terminal.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Holder {
-    #[serde(flatten)]
     pub socket: Socket,
     pub user: Option<String>,
     pub cgroup: Option<String>,
@@ -23,7 +19,7 @@ pub struct Holder {
     pub processes: Vec<Process>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Process {
     pub pid: u32,
     /// The program's name only: its arguments may hold secrets.

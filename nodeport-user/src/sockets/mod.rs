@@ -14,18 +14,14 @@ use std::path::Path;
 
 use anyhow::Result;
 use nodeport_common::{Family, Protocol};
-use serde::{Serialize, Serializer};
 
 use diag::Selection;
 pub use holder::{Holder, Process, holders};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Socket {
-    #[serde(serialize_with = "by_name")]
     pub protocol: Protocol,
     pub address: SocketAddr,
-    pub peer: Option<SocketAddr>,
     pub state: State,
     /// An IPv6 socket that refuses IPv4. The kernel tells only for sockets without a peer.
     pub ipv6_only: bool,
@@ -34,12 +30,10 @@ pub struct Socket {
     /// Identifies the socket for as long as it is open.
     pub inode: Option<u32>,
     /// The cgroup (v2) in which the socket was made.
-    #[serde(skip)]
     cgroup_id: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
     /// Takes new traffic: a TCP or SCTP listener, or a UDP socket without a peer.
     Listening,
@@ -101,8 +95,4 @@ fn select(selection: Selection) -> Result<Vec<Socket>> {
         )
     });
     Ok(sockets)
-}
-
-fn by_name<S: Serializer>(protocol: &Protocol, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&format_args!("{protocol:?}"))
 }

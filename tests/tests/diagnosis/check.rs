@@ -210,8 +210,18 @@ fn a_refusal_by_a_quota_is_unknown_unless_one_port_fits() -> Result<()> {
     expect_as(
         "tenant",
         &service("no-room/web", &[30040]),
-        "0: 30040 unknown",
+        "2: 30040 unknown",
         "exceeded quota",
+    )?;
+    // With neither a full list nor a probe, nothing is known of the port that is suggested.
+    let mut tenant = Fixture::shared().nodeport_as("tenant", "no-room")?;
+    Run::of(
+        tenant.args(["check", "-f", "-"]),
+        documents(&[service("no-room/web", &[31000])]),
+    )?
+    .expect(
+        2,
+        &["which this input does not use", "could not check 1 port"],
     )?;
     expect_as(
         "tenant",
@@ -228,7 +238,7 @@ fn a_refusal_by_a_webhook_is_unknown() -> Result<()> {
     expect_as(
         "visitor",
         &service("guarded/web", &[30045]),
-        "0: 30045 unknown",
+        "2: 30045 unknown",
         "guard.example.com",
     )
 }

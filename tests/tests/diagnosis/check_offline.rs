@@ -112,7 +112,17 @@ fn every_unreadable_file_is_named_without_control_characters() -> Result<()> {
 fn input_without_objects_is_refused_but_one_without_services_passes() -> Result<()> {
     assert_eq!(check("", "# nothing was rendered\n---\n")?.status, 2);
     assert_eq!(check("", "apiVersion: v1\nkind: ConfigMap\n")?.status, 0);
-    Ok(())
+
+    let dir = TempDir::new()?;
+    fs::write(
+        dir.path().join("a.yaml"),
+        documents(&[service("a", &[30000])]),
+    )?;
+    fs::write(dir.path().join("empty.yaml"), "")?;
+    let run = |arguments| Run::of(&mut command(dir.path(), arguments)?, "");
+    run("-f .")?.expect(0, &[])?;
+    run("-f - -f a.yaml")?.expect(2, &["<stdin>: holds no Kubernetes objects"])?;
+    run("-f a.yaml empty.yaml")?.expect(2, &["empty.yaml: holds no"])
 }
 
 #[test]

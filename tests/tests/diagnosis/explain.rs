@@ -5,7 +5,7 @@ use nodeport_lab::{Cluster, Dial, Protocol, Run, Service, eventually};
 use serde_json::json;
 
 use crate::{
-    fixture::{Fixture, service, with_health_check},
+    fixture::{Fixture, LEAKED_BEYOND_DEFAULT_RANGE, service, with_health_check},
     policy::{add_quota, add_webhook, grant},
 };
 
@@ -116,6 +116,15 @@ fn a_leaked_port_is_named_with_its_last_owner_and_when_to_expect_it_back() -> Re
         "wait 30058 --for free",
     ];
     lab.on_node("explain 30058")?.expect(1, &expected)?;
+    let run = lab.on_node("explain 30058 -o json")?;
+    assert_eq!(run.verdict(), "1: 30058 leaked");
+    assert_eq!(
+        lab.on_node("explain 30058")?
+            .stdout
+            .matches("probably leaked")
+            .count(),
+        1
+    );
     Run::line(lab.nodeport()?, "explain 30058")?
         .expect(1, &["probably leaked", "6 to 9 minutes"])?;
     lab.on_node("wait 30058 --for free --timeout 0s")?
@@ -188,12 +197,20 @@ fn missing_rights_are_unknown_and_never_a_leak() -> Result<()> {
     eventually("the rights apply", || {
         deployer("explain 30062")?.expect(
             0,
-            &["none in crew; unknown in other", "that you may not list"],
+            &["none in crew; unknown in other", "that could not be listed"],
         )
     })?;
+    assert_eq!(
+        deployer("explain 30062 -o json")?.json()["verdict"]["state"],
+        "allocated"
+    );
     deployer("explain 30061")?.expect(0, &["can be allocated", "hostPorts  unknown"])?;
     deployer("wait 30061 --for free")?.expect(0, &[])?;
+    lab.api().apply_object(&service("crew/web", &[30042]))?;
     deployer("audit")?.expect(2, &["only in crew", "incomplete"])?;
+    // In this range, 30042 is in the automatic band.
+    deployer("audit --node-port-range 30026-30042")?
+        .expect(2, &["Move it to the static band, 30026-30041."])?;
 
     let outsider = |line| Run::line(lab.nodeport_as("outsider", "crew")?, line);
     outsider("explain 30062")?.expect(
@@ -219,6 +236,7 @@ fn without_a_kubeconfig_the_nodes_own_views_still_answer() -> Result<()> {
         &[
             "Services   unknown",
             "--kubeconfig",
+            "Drift      unknown",
             "is forwarded for Service default/web-63",
         ],
     )?;
@@ -232,4 +250,46 @@ fn without_a_kubeconfig_the_nodes_own_views_still_answer() -> Result<()> {
         .expect(2, &["cannot learn the current UID"])?;
     lab.on_node_alone("wait 30061 --for free")?
         .expect(2, &["--kubeconfig"])
+}
+
+#[test]
+fn a_port_beyond_an_assumed_range_is_still_probed() -> Result<()> {
+    let lab = Fixture::shared();
+    // Without the right to list pods, the range stays assumed.
+    lab.kubectl(
+        "create clusterrole guesser --verb=list,create --resource=services",
+        "",
+    )?;
+    lab.kubectl(
+        "create clusterrolebinding guesser --clusterrole=guesser --user=guesser",
+        "",
+    )?;
+    let guesser = |line: &str| Run::line(lab.nodeport_as("guesser", "default")?, line);
+    let port = LEAKED_BEYOND_DEFAULT_RANGE;
+    eventually("the rights apply", || {
+        guesser(&format!("explain {port}"))?.expect(1, &["(assumed", "probably leaked"])
+    })?;
+    guesser(&format!("wait {port} --for free --timeout 0s"))?.expect(1, &["probably leaked"])?;
+    guesser("wait 8080 --for free")?.expect(0, &["not allocated, but may be out of range"])
+}
+
+#[test]
+fn a_node_without_a_pod_is_healthy_under_the_local_policy() -> Result<()> {
+    let lab = Fixture::shared();
+    let elsewhere = &lab.network.nodes[1].pods;
+    lab.api()
+        .apply(&Service::new("web-37", 30037).pods(elsewhere).local_policy())?;
+    lab.on_node("wait 30037 --for programmed --service web-37")?
+        .expect(0, &[])?;
+    let report = lab.on_node("explain 30037 -o json")?.json();
+    let entry = &report["nodes"][0]["maps"]["known"]["entries"][0];
+    assert_eq!(
+        (&entry["nodePort"], &entry["backends"]),
+        (&json!(30037), &json!([]))
+    );
+    assert_eq!(
+        report["verdict"]["message"],
+        "Port 30037 belongs to Service default/web-37 (TCP, UDP)."
+    );
+    Ok(())
 }

@@ -40,11 +40,22 @@ fn a_listener_on_any_port_is_named_and_told_from_its_leftovers() -> Result<()> {
         ],
     )?;
 
-    // The end that closes first is left in TIME_WAIT.
     let mut client = lab
         .node()
         .namespace
         .enter(|| Ok(TcpStream::connect("127.0.0.1:9099")?))?;
+    let source_port = client.local_addr()?.port();
+    let report = lab
+        .on_node(&format!("explain {source_port} -o json"))?
+        .json();
+    let message = report["verdict"]["message"].as_str().unwrap_or_default();
+    assert_eq!(report["verdict"]["state"], "host");
+    assert!(
+        message.contains("of a TCP connection") && message.contains("(pid "),
+        "{message}"
+    );
+
+    // The end that closes first is left in TIME_WAIT.
     drop(listener.accept()?);
     assert_eq!(client.read(&mut [0])?, 0);
     drop((client, listener));
@@ -155,4 +166,18 @@ fn names_cannot_steer_the_terminal() -> Result<()> {
         assert!(!run.stdout.contains(['\u{1b}', '\u{9b}']), "{run:?}");
     }
     Ok(())
+}
+
+#[test]
+fn without_nodeport_on_the_host_listeners_are_named_but_no_port_is_free() -> Result<()> {
+    let lab = Fixture::shared();
+    let explain = |port: u16| Run::line(lab.nodeport()?, &format!("explain {port}"));
+    explain(9098)?.expect(2, &["Maps       unknown", "is free is unknown"])?;
+
+    let bind = |address: &str| lab.host.enter(|| Ok(TcpListener::bind(address)?));
+    lab.api().apply_object(&service("web-38", &[30038]))?;
+    let _loopback = bind("127.0.0.1:30038")?;
+    explain(30038)?.expect(0, &["127.0.0.1:30038 listening", "belongs to Service"])?;
+    let _outward = bind("192.0.2.10:30038")?;
+    explain(30038)?.expect(1, &["at 192.0.2.10:30038, and is a node port"])
 }

@@ -10,6 +10,9 @@ use nodeport_lab::{
 };
 use serde_json::{Value, json};
 
+/// Leaked from the start, before automatic allocation can take it. The real range ends there.
+pub const LEAKED_BEYOND_DEFAULT_RANGE: u16 = 32768;
+
 pub struct Fixture {
     /// Runs the control plane, and is no node.
     pub host: Namespace,
@@ -33,7 +36,9 @@ impl Fixture {
         };
         let network = Network::build(&Sandbox::new()?, options)?;
         let host = network.add_lan_host("control", 10)?;
-        let control_plane = ControlPlane::start(&host.namespace, host.addresses.v4)?;
+        let range = format!("--service-node-port-range=30000-{LEAKED_BEYOND_DEFAULT_RANGE}");
+        let control_plane =
+            ControlPlane::start_with(&host.namespace, host.addresses.v4, &[&range])?;
         for node in &network.nodes {
             control_plane.register_node(
                 node.name(),
@@ -45,12 +50,17 @@ impl Fixture {
         let source = Source::Kubeconfig(control_plane.server.kubeconfig.clone());
         let agent = Agent::new(&network.nodes[0].namespace, source, Mode::Tc);
         agent.start(&[])?;
-        Ok(Self {
+        let fixture = Self {
             host: host.namespace,
             control_plane,
             network,
             agent,
-        })
+        };
+        fixture
+            .api()
+            .apply_object(&service("beyond", &[LEAKED_BEYOND_DEFAULT_RANGE]))?;
+        fixture.leak("default", "beyond")?;
+        Ok(fixture)
     }
 
     /// The node of [`Self::agent`].

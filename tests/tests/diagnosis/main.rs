@@ -6,6 +6,7 @@ mod check_offline;
 mod explain;
 mod explain_host;
 mod fixture;
+mod middlemen;
 mod plugin;
 mod policy;
 mod terminal;

@@ -64,6 +64,10 @@ fn kubectl_nodeport(line: &str) -> Result<Run> {
 fn it_speaks_as_a_plugin_and_never_takes_this_machine_for_a_node() -> Result<()> {
     kubectl_nodeport("wait --help")?.expect(0, &["Usage: kubectl nodeport wait"])?;
     kubectl_nodeport("list")?.expect(2, &["--all-nodes"])?;
+    for command in ["preflight", "uninstall"] {
+        kubectl_nodeport(command)?
+            .expect(2, &[&format!("run `nodeport {command}` on the node")])?;
+    }
     kubectl_nodeport("explain 30061")?.expect(2, &["Services   unknown"])?;
     kubectl_nodeport("explain 30061 --context lab")?.expect(
         0,
@@ -110,4 +114,17 @@ fn every_command_names_a_node_where_the_user_may_not_exec() -> Result<()> {
         as_viewer(&format!("{line} --agent-namespace dataplane"))?.expect(2, &refusal)?;
     }
     as_viewer("list")?.expect(2, &["forbidden", "--agent-namespace"])
+}
+
+#[test]
+fn the_environment_alone_cannot_bypass_every_node() -> Result<()> {
+    let run = |line| {
+        let mut nodeport = Fixture::shared().nodeport_as("nobody", "default")?;
+        nodeport.env("NODEPORT_ALL_NODES", "1");
+        Run::line(nodeport, line)
+    };
+    run("bypass on")?.expect(2, &["pass --all-nodes, or unset it"])?;
+    // These get as far as the API server.
+    run("bypass on --all-nodes")?.expect(2, &["forbidden"])?;
+    run("list")?.expect(2, &["forbidden"])
 }

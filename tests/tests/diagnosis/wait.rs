@@ -49,8 +49,9 @@ fn an_empty_entry_or_another_services_does_not_count() -> Result<()> {
     look("--for programmed --service other")?
         .expect(1, &["programmed for default/web-67 instead"])?;
     look("--for programmed --service web-67 -n other")?.expect(1, &["instead"])?;
-    look("--for removed --service other")?.expect(0, &["has passed to default/web-67"])?;
-    let report = look("--for removed --service web-67 -o json")?.json();
+    look("--for removed --service default/other")?.expect(0, &["has passed to default/web-67"])?;
+    look("--for removed --service web-67 -n other")?.expect(2, &["--service NS/NAME"])?;
+    let report = look("--for removed --service default/web-67 -o json")?.json();
     assert_eq!(report["state"], "timed-out");
     Ok(())
 }
@@ -82,7 +83,10 @@ fn what_cannot_be_waited_for_is_refused() -> Result<()> {
     let lab = Fixture::shared();
     for (line, cause) in [
         ("wait 30061 --for removed", "not installed on this host"),
-        ("wait 8080 --for free", "out of range"),
+        (
+            "wait 8080 --for free --node-port-range 30000-32767",
+            "out of range",
+        ),
         ("wait 30061 --for free --all-nodes", "whole cluster"),
         ("wait 30061 --for removed --min-backends 1", "only with"),
         ("wait 30061 --for programmed --service a/b/c", "--service"),

@@ -83,7 +83,9 @@ pub fn uninstall_fails_and_names_a_node_that_it_cannot_clean(lab: &KubeletLab) -
 
     let complaint = uninstall(lab).err().context("Helm reported success")?;
     ensure!(
-        complaint.to_string().contains("node-b is not clean"),
+        ["node-b is not clean", "helm uninstall --no-hooks"]
+            .iter()
+            .all(|phrase| complaint.to_string().contains(phrase)),
         "{complaint}"
     );
     eventually("the agent has stopped", || {

@@ -148,10 +148,12 @@ pub fn evicted_agents_keep_their_pins_even_beside_leftover_cleaners(
             Ok(())
         },
     )?;
-    agents::replace_all(lab, || {
-        lab.kubectl(&format!(
-            "delete pods --namespace={NAMESPACE} --selector={SELECTOR}"
-        ))
+    plugin::a_wait_outlasts(lab, || {
+        agents::replace_all(lab, || {
+            lab.kubectl(&format!(
+                "delete pods --namespace={NAMESPACE} --selector={SELECTOR}"
+            ))
+        })
     })?;
     let mut kubectl = lab.command("kubectl")?;
     kubectl

@@ -1,6 +1,6 @@
 //! `kubectl nodeport`, from a workstation, against the agents' pods.
 
-use std::thread;
+use std::{fs, path::Path, thread};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{Family, Run, eventually, kubelet::KubeletLab};
@@ -108,6 +108,41 @@ pub fn wait_follows_a_service_that_is_recreated(lab: &KubeletLab) -> Result<()> 
         Call::to(lab, node)?;
     }
     run(lab, &format!("{wait} --timeout 0s -n other"))?.expect(1, &["default/web instead"])
+}
+
+fn is_answering(proc: &Path) -> Result<()> {
+    let processes = fs::read_dir(proc)?.flatten();
+    let mut commands = processes.filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+    ensure!(commands.any(|line| line.starts_with(b"/nodeport\0answer\0")));
+    Ok(())
+}
+
+/// Checks that a wait which is under way in the agents' pods goes on in their successors.
+pub fn a_wait_outlasts(
+    lab: &KubeletLab,
+    replace_agents: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let port = lab.fresh_node_port();
+    let wait = format!("wait {port} --for programmed --all-nodes --timeout 5m");
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| run(lab, &wait));
+        let replaced = lab
+            .kubelets
+            .iter()
+            .try_for_each(|kubelet| {
+                eventually("the wait has reached the node", || {
+                    is_answering(&kubelet.file("/proc"))
+                })
+            })
+            .and_then(|()| replace_agents());
+        // Also after a failure, so that the wait ends.
+        lab.kubectl(&format!(
+            "create service nodeport late-{port} --tcp=80 --node-port={port}"
+        ))?;
+        replaced?;
+        let ended = waiting.join().ok().context("the wait panicked")??;
+        ended.expect(0, &["node-a: Port", "node-b: Port"])
+    })
 }
 
 /// With no kube-proxy, a node that leaves a connection to its host refuses it.

@@ -33,9 +33,9 @@ pub fn install(packages: &[&str]) -> Result<()> {
     apt.args(["DEBIAN_FRONTEND=noninteractive", "apt-get"])
         .args(request)
         .args(packages);
-    // Where there is someone to ask, apt asks before it removes anything.
+    // Only someone at a terminal can agree to a removal.
     if only_adds || !stdin().is_terminal() {
-        apt.arg("--yes");
+        apt.args(["--yes", "--no-remove"]);
     }
     apt.run()
 }

@@ -13,10 +13,7 @@ use kube::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::{
-    commands::Outcome,
-    output::{self, printable},
-};
+use crate::{commands::Outcome, output};
 
 /// The chart's DaemonSets. Each labels its pods with its name.
 const AGENTS: &str = "nodeport";
@@ -64,11 +61,12 @@ impl Release {
         let cleaners = answer(self.pods.list(&pods_of(CLEANERS))).await;
         let cleaners = cleaners.context("timed out, and cannot tell which nodes are clean")?;
         for line in cleaners.iter().filter_map(unfinished) {
-            output::note(&printable(&line));
+            output::note(&line);
         }
         output::note(&format!(
-            "not every node was clean after {}; the others go on forwarding as last programmed: \
-             remove the release again, or run `nodeport uninstall` on them",
+            "not every node was clean after {}; those that are not go on forwarding as last programmed: \
+             remove the release again, or give up on them with `helm uninstall --no-hooks`, which \
+             leaves their pins until `nodeport uninstall` or a reboot, and the objects named {CLEANERS}",
             humantime::format_duration(patience)
         ));
         Ok(Outcome::Finding)
@@ -115,7 +113,7 @@ async fn retry<T>(attempt: impl AsyncFn() -> Result<T>) -> T {
             Err(error) => format!("waiting: {error:#}"),
         };
         if reason != said {
-            output::note(&printable(&reason));
+            output::note(&reason);
             said = reason;
         }
         sleep(PAUSE).await;

@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::{
-    risks::Finding,
+    finding::Finding,
     survey::{NodeReport, Survey},
     view::View,
 };
-use crate::allocation::{HostPort, KnownRange, Owner, Probe};
+use crate::allocation::{Claims, HostPort, KnownRange, Owner, Probe};
 use verdict::{State, Verdict};
 
 #[derive(Serialize)]
@@ -21,8 +21,8 @@ pub struct Explanation<'a> {
     range: KnownRange,
     services: View<&'a [Owner]>,
     /// Set where the Services of other namespaces are unknown.
-    services_only_in: Option<&'a str>,
-    /// Absent outside the range.
+    services_only_in: Option<String>,
+    /// Absent where the range is known to exclude the port.
     allocator: Option<&'a Probe>,
     host_ports: View<Vec<&'a HostPort>>,
     nodes: &'a [NodeReport],
@@ -32,27 +32,27 @@ pub struct Explanation<'a> {
 
 impl<'a> Explanation<'a> {
     pub fn of(survey: &'a Survey, port: u16) -> Self {
-        let mut findings = survey.risks(Some(port));
+        let findings = survey.risks(Some(port));
         let on_port = survey.host_ports().filter(|declared| declared.port == port);
         Self {
             port,
             range: survey.range,
             services: survey.claims.map(|claims| claims.owners.of(port)),
-            services_only_in: survey
-                .claims
-                .known()
-                .and_then(|claims| claims.only_in.as_deref()),
-            allocator: survey.probes.get(&port),
+            services_only_in: survey.claims.known().and_then(Claims::scope),
+            allocator: survey
+                .probes
+                .get(&port)
+                .filter(|&probe| *probe == Probe::Taken || !survey.range.rules_out(port)),
             host_ports: survey.pods.map(|_| on_port.collect()),
             nodes: &survey.nodes,
-            verdict: Verdict::reach(survey, port, &mut findings),
+            verdict: Verdict::reach(survey, port, &findings),
             findings,
         }
     }
 
     /// Fails if too little was in reach to say anything.
     pub fn has_finding(&self) -> Result<bool> {
-        let has_finding = !self.findings.is_empty() || self.verdict.state.is_trouble();
+        let has_finding = !self.findings.is_empty();
         ensure!(
             has_finding || self.verdict.state != State::Unknown,
             "whether port {} is free is unknown",

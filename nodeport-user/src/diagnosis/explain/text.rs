@@ -5,13 +5,12 @@ use std::{fmt, time::Duration};
 use super::Explanation;
 use crate::{
     allocation::{HostPort, Origin, Owner, Probe},
-    check::counted,
     diagnosis::{
         listeners::SocketsView,
         node::{Entry, MapsView},
         view::View,
     },
-    output::{age, printable},
+    output::{age, counted, printable},
 };
 
 const LABEL_WIDTH: usize = 11;
@@ -39,11 +38,16 @@ impl fmt::Display for Explanation<'_> {
             if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.view.agent) {
                 section(f, "Agent", std::slice::from_ref(reason))?;
             }
+            if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.drift) {
+                section(f, "Drift", &[format!("unknown: {reason}")])?;
+            }
         }
         writeln!(f)?;
-        self.findings
-            .iter()
-            .try_for_each(|finding| writeln!(f, "{finding}"))?;
+        for (index, finding) in self.findings.iter().enumerate() {
+            if self.verdict.repeated_finding != Some(index) {
+                writeln!(f, "{finding}")?;
+            }
+        }
         section(f, "Verdict", std::slice::from_ref(&self.verdict.message))?;
         section(f, "Next", std::slice::from_ref(&self.verdict.next))
     }
@@ -105,7 +109,7 @@ impl Explanation<'_> {
                 owner.uid
             )
         };
-        let elsewhere = self.services_only_in.filter(|_| owners.is_empty());
+        let elsewhere = self.services_only_in.as_ref().filter(|_| owners.is_empty());
         let elsewhere = elsewhere.map(|name| {
             format!("none in {name}; unknown in other namespaces, where you may not list them")
         });
@@ -120,11 +124,13 @@ impl Explanation<'_> {
         match self.allocator {
             None => "does not hand out this port".to_owned(),
             Some(Probe::Taken) => "allocated".to_owned(),
-            Some(Probe::Free) if has_owner => {
+            Some(Probe::Free) if has_owner && self.range.range.contains(self.port) => {
                 "this API server lags: it has not yet seen the allocation".to_owned()
             }
             Some(Probe::Free) => "not allocated".to_owned(),
-            Some(Probe::Unknown(reason)) => format!("unknown: {reason}"),
+            Some(Probe::Refused(reason) | Probe::Unanswered(reason)) => {
+                format!("unknown: {reason}")
+            }
         }
     }
 }

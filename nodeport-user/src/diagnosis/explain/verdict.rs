@@ -4,8 +4,12 @@ use serde::Serialize;
 
 use crate::{
     allocation::Probe,
-    check::Severity,
-    diagnosis::{risks::Finding, survey::Survey},
+    diagnosis::{
+        finding::{Finding, Kind},
+        node::Entry,
+        survey::Survey,
+    },
+    output::Severity,
     plugin::program_name,
 };
 
@@ -14,6 +18,9 @@ pub struct Verdict {
     pub state: State,
     pub message: String,
     pub next: String,
+    /// The index of the finding that it is made of.
+    #[serde(skip)]
+    pub repeated_finding: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -21,6 +28,8 @@ pub struct Verdict {
 pub enum State {
     /// A Service has it.
     Held,
+    /// A Service that could not be listed has it, or it is leaked.
+    Allocated,
     Terminating,
     Leaked,
     Collision,
@@ -33,46 +42,38 @@ pub enum State {
     Unknown,
 }
 
-impl State {
-    pub fn is_trouble(self) -> bool {
-        matches!(
-            self,
-            Self::Terminating | Self::Leaked | Self::Collision | Self::Drift
-        )
-    }
-}
-
 /// The errors that are an answer in themselves, the most telling first.
-const TROUBLES: [(&str, State); 5] = [
-    ("terminating", State::Terminating),
-    ("leaked", State::Leaked),
-    ("collision", State::Collision),
-    ("host-port", State::Collision),
-    ("drift", State::Drift),
+const TROUBLES: [(Kind, State); 5] = [
+    (Kind::Terminating, State::Terminating),
+    (Kind::Leaked, State::Leaked),
+    (Kind::Collision, State::Collision),
+    (Kind::HostPort, State::Collision),
+    (Kind::Drift, State::Drift),
 ];
 
 impl Verdict {
-    /// A finding that becomes the verdict is taken out of `findings`.
-    pub fn reach(survey: &Survey, port: u16, findings: &mut Vec<Finding>) -> Self {
+    pub fn reach(survey: &Survey, port: u16, findings: &[Finding]) -> Self {
         for (kind, state) in TROUBLES {
             let is_it =
                 |finding: &Finding| finding.kind == kind && finding.severity == Severity::Error;
             if let Some(index) = findings.iter().position(is_it) {
-                let Finding { message, next, .. } = findings.remove(index);
                 return Self {
                     state,
-                    message,
-                    next,
+                    message: findings[index].message.clone(),
+                    next: findings[index].next.clone(),
+                    repeated_finding: Some(index),
                 };
             }
         }
         let (state, predicate, next) = service(survey, port)
             .or_else(|| host(survey, port))
+            .or_else(|| connection(survey))
             .unwrap_or_else(|| nobody(survey, port));
         Self {
             state,
             message: format!("Port {port} {predicate}."),
             next,
+            repeated_finding: None,
         }
     }
 }
@@ -90,7 +91,10 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
             format!("belongs to Service {} ({})", owner.service, owner.usage()),
             owner.for_kubectl(),
         );
-        return Some(match entries.find(|(_, entry)| entry.backends.is_empty()) {
+        // Under the Local policy, a node without one of the pods is meant to have none.
+        let lacks_backends =
+            |entry: &Entry| entry.backends.is_empty() && entry.external_traffic_policy != "Local";
+        return Some(match entries.find(|(_, entry)| lacks_backends(entry)) {
             Some((node, entry)) => (
                 State::Held,
                 format!(
@@ -98,9 +102,7 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
                     entry.label(),
                     node.place()
                 ),
-                format!(
-                    "Look at its selector, its pods' readiness and its traffic policy: kubectl describe {target}"
-                ),
+                format!("Look at its selector and its pods' readiness: kubectl describe {target}"),
             ),
             None => (
                 State::Held,
@@ -122,11 +124,12 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
         ));
     }
     (survey.probes.get(&port) == Some(&Probe::Taken)).then(|| {
-        let predicate = "is allocated: to a Service that you may not list, or leaked".to_owned();
+        let predicate = "is allocated: to a Service that could not be listed, or leaked".to_owned();
         (
-            State::Held,
+            State::Allocated,
             predicate,
-            "Use another port, or ask someone who may list Services in all namespaces.".to_owned(),
+            "Use another port, or ask again when the Services of all namespaces can be listed."
+                .to_owned(),
         )
     })
 }
@@ -147,10 +150,26 @@ fn host(survey: &Survey, port: u16) -> Option<Answer> {
     Some((State::Host, listener.or_else(declared)?, next))
 }
 
+fn connection(survey: &Survey) -> Option<Answer> {
+    survey.nodes.iter().find_map(|node| {
+        let connection = node.view.sockets.known()?.connection.as_ref()?;
+        let predicate = format!(
+            "is the local port of a {} connection on {}, held by {}",
+            connection.protocol,
+            node.place(),
+            connection.holder
+        );
+        let next = "A bind can fail until that ends. To keep outgoing connections off the port, add it to net.ipv4.ip_local_reserved_ports.";
+        Some((State::Host, predicate, next.to_owned()))
+    })
+}
+
 fn nobody(survey: &Survey, port: u16) -> Answer {
     let is_in_range = survey.range.range.contains(port);
-    let is_allocatable =
-        survey.claims.known().is_some() && survey.probes.get(&port) == Some(&Probe::Free);
+    // A dry run accepts any port outside the range.
+    let is_unallocated = survey.probes.get(&port) == Some(&Probe::Free);
+    let is_allocatable = is_in_range && is_unallocated && survey.claims.known().is_some();
+    let is_ruled_out = survey.range.rules_out(port);
     let knows_hosts = survey.pods.known().is_some()
         && survey
             .nodes
@@ -190,13 +209,19 @@ fn nobody(survey: &Survey, port: u16) -> Answer {
             program_name()
         );
         (State::Allocatable, predicate, next + leftovers)
-    } else if !is_in_range && knows_hosts && survey.knows_all_owners() {
+    } else if !is_in_range
+        && (is_unallocated || is_ruled_out)
+        && knows_hosts
+        && knows_maps
+        && survey.knows_all_owners()
+    {
+        let assumed = if is_ruled_out { "" } else { "assumed " };
         let predicate = format!("is unused: no pod claims it, and nothing listens on {place}");
         (
             State::Free,
             predicate,
             format!(
-                "A process can have it, but no Service: it is outside the node port range.{leftovers}"
+                "A process can have it, but no Service: it is outside the {assumed}node port range.{leftovers}"
             ),
         )
     } else {

@@ -4,8 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Progress, State};
 use crate::{
-    allocation::{Cluster, Probe},
-    diagnosis::survey::Claims,
+    allocation::{Claims, Cluster, Probe},
     plugin::program_name,
 };
 
@@ -21,7 +20,7 @@ pub async fn wait(cluster: &Cluster, port: u16, timeout: Duration) -> Progress {
     loop {
         let is_last = started.elapsed() >= timeout;
         match cluster.probe(cluster.default_namespace(), port).await {
-            Probe::Unknown(reason)
+            Probe::Refused(reason) | Probe::Unanswered(reason)
                 if is_last || (!was_answered && started.elapsed() > PATIENCE_WITH_REFUSALS) =>
             {
                 return Progress::new(
@@ -29,7 +28,7 @@ pub async fn wait(cluster: &Cluster, port: u16, timeout: Duration) -> Progress {
                     format!("whether port {port} is free is unknown: {reason}"),
                 );
             }
-            Probe::Unknown(_) => {}
+            Probe::Refused(_) | Probe::Unanswered(_) => {}
             Probe::Taken if !is_last => was_answered = true,
             probe => {
                 was_answered = true;
@@ -47,7 +46,7 @@ pub async fn wait(cluster: &Cluster, port: u16, timeout: Duration) -> Progress {
 /// An API server's allocator may not have heard of what another one handed out, but its lists have.
 async fn judge(cluster: &Cluster, port: u16, probe: Probe) -> Progress {
     let claims = match Claims::list(cluster).await {
-        Err(error) if Cluster::is_unreachable(&error) => {
+        Err(error) if !Cluster::is_forbidden(&error) => {
             return Progress::new(State::Unknown, format!("{error:#}"));
         }
         listed => listed.ok(),

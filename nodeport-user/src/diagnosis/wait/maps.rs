@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{Progress, State};
 use crate::{
     agent::state,
-    check::counted,
     commands::Common,
     dataplane::ports,
     diagnosis::{node::Entry, view::View},
+    output::counted,
 };
 
 /// The kernel does not announce changes to a map.
@@ -58,14 +58,14 @@ impl Goal {
     pub async fn wait_here(&self, common: &Common, timeout: Duration) -> Result<Progress> {
         let started = Instant::now();
         let (mut maps, mut opened) = (common.maps()?, started);
-        let follows_manifests = self.service.is_some()
+        let reads_manifests = self.service.is_some()
             && matches!(state::query(&common.run_dir), Ok(Some(agent)) if agent.reads_manifests);
         loop {
             let entries: Vec<_> = ports::on_port(&maps, self.port)?
                 .into_iter()
                 .map(Entry::from)
                 .collect();
-            let mut progress = self.judge(&entries, follows_manifests);
+            let mut progress = self.judge(&entries, reads_manifests);
             if progress.state != State::TimedOut || started.elapsed() >= timeout {
                 if self.is_programmed && maps.is_bypassed()? {
                     progress.detail += ", but bypass is on";
@@ -80,7 +80,7 @@ impl Goal {
     }
 
     /// How a wait that ended now would end.
-    fn judge(&self, entries: &[Entry], follows_manifests: bool) -> Progress {
+    fn judge(&self, entries: &[Entry], reads_manifests: bool) -> Progress {
         let is_meant = |entry: &&Entry| {
             self.service
                 .as_ref()
@@ -105,7 +105,7 @@ impl Goal {
         }
         // A Service from a folder of manifests has no API to compare it with, and seldom a UID.
         if self.service.is_some()
-            && !follows_manifests
+            && !reads_manifests
             && meant.iter().any(|entry| !entry.uid.is_empty())
         {
             let current = match &self.current {

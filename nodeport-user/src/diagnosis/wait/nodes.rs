@@ -90,14 +90,22 @@ pub async fn wait(
     }
 }
 
+/// Outlasts the agent's pod, which an update or an eviction may replace meanwhile.
 async fn wait_on(agent: &Agent, goal: &Goal, time_left: impl Fn() -> Duration) -> Progress {
+    let mut agent = agent.clone();
+    let mut is_being_replaced = false;
     loop {
         let question = || Question::Wait(goal.clone(), time_left().min(LONGEST_QUESTION));
-        match Question::put::<Progress>(agent, question).await {
+        match Question::put::<Progress>(&agent, question).await {
             Ok(progress) if progress.state == State::TimedOut && !time_left().is_zero() => {}
             Ok(progress) => return progress,
             Err(error) => {
-                return Progress::new(State::Unknown, format!("cannot be asked: {error:#}"));
+                is_being_replaced |= Agent::was_interrupted(&error);
+                is_being_replaced |= agent.find_pods_again().await.unwrap_or(false);
+                if !is_being_replaced || time_left().is_zero() {
+                    return Progress::new(State::Unknown, format!("cannot be asked: {error:#}"));
+                }
+                tokio::time::sleep(RETRY_PAUSE.min(time_left())).await;
             }
         }
     }
