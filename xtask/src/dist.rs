@@ -30,7 +30,8 @@ pub fn run() -> Result<()> {
     setup::bpf_toolchain()?;
     setup::shipping::image_builder()?;
     step("Building the static binary");
-    let binary = static_link::nodeport(&Artifacts::build(&["--release", "--bin", "nodeport"])?)?;
+    let built = Artifacts::build(&["--release", "--bin", "nodeport"])?;
+    let binary = static_link::nodeport(&built, static_link::RELEASE_FLAGS)?;
     let size = fs::metadata(&binary)?.len();
     ensure!(
         size < LARGEST_IMAGE_CONTENT,

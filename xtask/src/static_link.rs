@@ -10,8 +10,11 @@ use nodeport_build::workspace_root;
 
 use crate::{cargo::Artifacts, process::Run};
 
+/// The release profile's, whose libraries hold only bitcode.
+pub const RELEASE_FLAGS: &[&str] = &["-Clto", "-Ccodegen-units=1", "-Copt-level=s"];
+
 /// Returns the stripped result, which lies beside the ordinary binary.
-pub fn nodeport(built: &Artifacts) -> Result<PathBuf> {
+pub fn nodeport(built: &Artifacts, flags: &[&str]) -> Result<PathBuf> {
     let output = built.binary("nodeport")?.with_file_name("nodeport-static");
     let library = built.library("nodeport")?;
     let mut named_library = OsString::from("nodeport=");
@@ -26,6 +29,7 @@ pub fn nodeport(built: &Artifacts) -> Result<PathBuf> {
         .arg(named_library)
         .arg("-L")
         .arg(dependencies)
+        .args(flags)
         .args(["-Ctarget-feature=+crt-static", "-Cstrip=symbols", "-o"])
         .arg(&output)
         .run()?;

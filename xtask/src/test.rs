@@ -116,7 +116,7 @@ fn test_under_kubelets(filter: Option<&str>) -> Result<()> {
     setup::shipping::kubelets()?;
     step("Testing under real kubelets");
     let built = Artifacts::build(KUBELET_SELECTION)?;
-    let for_images = root::assignment("NODEPORT_STATIC_BIN", static_link::nodeport(&built)?);
+    let for_images = root::assignment("NODEPORT_STATIC_BIN", static_link::nodeport(&built, &[])?);
     root::lab_command(for_images, &built.binary("nodeport")?)?
         .arg(built.integration_test("kubelet")?)
         // A cluster takes both cores to start, and its steps say how far it has come.
