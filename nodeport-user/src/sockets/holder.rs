@@ -14,8 +14,8 @@ pub struct Holder {
     pub cgroup: Option<String>,
     /// For a static pod, this is its mirror pod's `kubernetes.io/config.hash`.
     pub pod_uid: Option<String>,
-    /// By pid. Another user's processes show only with CAP_SYS_PTRACE, and those of another PID
-    /// namespace not at all.
+    /// The oldest first, so a daemon comes before its workers. Another user's processes show only
+    /// with CAP_SYS_PTRACE, and those of another PID namespace not at all.
     pub processes: Vec<Process>,
 }
 
@@ -43,7 +43,8 @@ pub fn holders(sockets: Vec<Socket>) -> Vec<Holder> {
             .and_then(|inode| pids.get(&inode))
             .into_iter()
             .flatten();
-        let processes: Vec<_> = pids.filter_map(|&pid| process(pid)).collect();
+        let mut processes: Vec<_> = pids.filter_map(|&pid| process(pid)).collect();
+        processes.sort_by_cached_key(|process| start_time(process.pid).unwrap_or(u64::MAX));
         let cgroup = processes.first().and_then(cgroup_of);
         let cgroup = cgroup.or_else(|| cgroups.get(&socket.cgroup_id?).cloned());
         Holder {
@@ -126,6 +127,18 @@ fn process(pid: u32) -> Option<Process> {
         .trim_end_matches('\n')
         .to_owned();
     Some(Process { pid, command })
+}
+
+fn start_time(pid: u32) -> Option<u64> {
+    /// Counted from the field after the command's name, which may hold anything.
+    const FIELD: usize = 19;
+    let stat = read_lossy(&format!("/proc/{pid}/stat"))?;
+    stat.rsplit_once(") ")?
+        .1
+        .split(' ')
+        .nth(FIELD)?
+        .parse()
+        .ok()
 }
 
 fn cgroup_of(process: &Process) -> Option<String> {
