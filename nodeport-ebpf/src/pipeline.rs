@@ -90,6 +90,7 @@ fn is_relevant<H: Hook>(hook: H, ends: Ends) -> bool {
 fn by_shortcut<H: Hook>(work: Work, place: Place) -> Option<Decision> {
     place.load(work);
     if matches!(work.flow.route, Route::Foreign) {
+        // By whichever device: a bridged packet arrives by the port, and again by the bridge.
         if is_fresh(work, &work.flow) && may_pass_unseen(work) {
             return Some(Decision::Pass);
         }
@@ -158,9 +159,7 @@ fn is_for_tc<H: Hook>(flow: &Flow) -> bool {
 
 #[inline(always)]
 fn is_fresh(work: Work, flow: &Flow) -> bool {
-    flow.generation == work.network.generation
-        && flow.arrival == work.arrival
-        && work.now.is_within(RECHECK_PERIOD, flow.checked)
+    flow.generation == work.network.generation && work.now.is_within(RECHECK_PERIOD, flow.checked)
 }
 
 /// Whether the entry alone says all that there is to do: the fast path.
@@ -174,6 +173,7 @@ fn is_routine(work: Work, flow: &Flow) -> bool {
         && packet.wire_length <= flow.hop.mtu.into()
         && checksum::fold(packet.header_sum) == 0xffff
         && matches!(flow.state, State::Established)
+        && flow.arrival == work.arrival
         && is_fresh(work, flow)
         && !(packet.is_udp() && backend::has_changed(flow))
 }

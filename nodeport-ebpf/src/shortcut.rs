@@ -173,7 +173,11 @@ fn vacate(shortcut: *mut Shortcut) {
 /// Removes the shortcut of a tuple other than the packet's own.
 #[inline(never)]
 pub fn forget(key: &Tuple) {
-    if let Some((place, true)) = Place::find(key, Tick(0)) {
+    // Two CPUs may each have taken one of its places.
+    for _ in 0..2 {
+        let Some((place, true)) = Place::find(key, Tick(0)) else {
+            return;
+        };
         place.vacate();
     }
 }
