@@ -92,8 +92,12 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
             owner.for_kubectl(),
         );
         // Under the Local policy, a node without one of the pods is meant to have none.
-        let lacks_backends =
-            |entry: &Entry| entry.backends.is_empty() && entry.external_traffic_policy != "Local";
+        let has_none_anywhere =
+            survey.nodes.len() > 1 && entries.clone().all(|(_, entry)| entry.backends.is_empty());
+        let lacks_backends = |entry: &Entry| {
+            entry.backends.is_empty()
+                && (has_none_anywhere || entry.external_traffic_policy != "Local")
+        };
         return Some(match entries.find(|(_, entry)| lacks_backends(entry)) {
             Some((node, entry)) => (
                 State::Held,
