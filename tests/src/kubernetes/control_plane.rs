@@ -16,8 +16,8 @@ use crate::{Addresses, Namespace, Process, Sandbox, Subnet};
 const SERVICE_CIDRS: &str = "10.96.0.0/16,fd00:96::/112";
 const ETCD_URL: &str = "http://127.0.0.1:2379";
 const FIRST_PORT: u16 = 6443;
-/// Guards nothing: the server cannot be reached from outside the lab.
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+/// Guards nothing: the server cannot be reached from outside the lab.
 const TOKEN: &str = "lab-admin";
 
 /// One to a sandbox: etcd and its first API server.

@@ -216,8 +216,8 @@ fn a_refusal_by_a_quota_is_unknown_unless_one_port_fits() -> Result<()> {
     // With neither a full list nor a probe, nothing is known of the port that is suggested.
     let mut tenant = Fixture::shared().nodeport_as("tenant", "no-room")?;
     Run::of(
-        tenant.args(["check", "-f", "-"]),
-        documents(&[service("no-room/web", &[31000])]),
+        tenant.args(["check", "-f", "-", "--node-port-range", "30023-30039"]),
+        documents(&[service("no-room/web", &[30039])]),
     )?
     .expect(
         2,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use nodeport_lab::{Cluster, Run, Service, eventually};
+use nodeport_lab::{Cluster, Dial, Protocol, Run, Service, eventually, fresh_source_port};
 use serde_json::json;
 
 use crate::fixture::{Fixture, service};
@@ -40,10 +40,14 @@ fn a_listener_on_any_port_is_named_and_told_from_its_leftovers() -> Result<()> {
         ],
     )?;
 
-    let mut client = lab
-        .node()
-        .namespace
-        .enter(|| Ok(TcpStream::connect("127.0.0.1:9099")?))?;
+    // The kernel's own choice could be the port that the fixture has leaked.
+    let dial = Dial::new(
+        &lab.node().namespace,
+        Protocol::Tcp,
+        "127.0.0.1:9099".parse()?,
+    );
+    let dial = dial.source_port(fresh_source_port());
+    let mut client = TcpStream::from(dial.connect()?.socket().try_clone()?);
     let source_port = client.local_addr()?.port();
     let report = lab
         .on_node(&format!("explain {source_port} -o json"))?

@@ -76,10 +76,13 @@ fn hand_over_and_take_back(mode: Mode, proxy: ProxyMode) {
             ensure!(causes.all(|cause| cause == "Replaced"), "{releases:?}");
             Ok(())
         })?;
-        for route in routes(lab) {
-            route.wait_for_answer()?;
-        }
-        new_flows_go_through(lab, Forwarder::KubeProxy)
+        eventually("kube-proxy serves it", || {
+            for route in routes(lab) {
+                let client = route.wait_for_answer()?.peer.ip();
+                ensure!(!lab.client.addresses.both().contains(&client));
+            }
+            Ok(())
+        })
     });
 }
 
