@@ -139,7 +139,7 @@ fn a_leaked_port_is_named_with_its_last_owner_and_when_to_expect_it_back() -> Re
 #[test]
 fn a_lagging_api_server_never_makes_an_owned_port_look_free() -> Result<()> {
     let lab = Fixture::shared();
-    let second = lab.control_plane.add_server(6444)?;
+    let second = &lab.second_server;
     let through_second = |line: &str| {
         let mut nodeport = lab.nodeport()?;
         nodeport.env("KUBECONFIG", &second.kubeconfig);
