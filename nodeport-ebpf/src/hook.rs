@@ -8,6 +8,8 @@ use crate::{interest::Ends, parse::Parsed, work::Work};
 
 /// The length of an Ethernet header.
 pub const ETHERNET: u32 = 14;
+pub const ETHERTYPE_IPV4: u16 = 0x0800_u16.to_be();
+pub const ETHERTYPE_IPV6: u16 = 0x86dd_u16.to_be();
 
 pub trait Hook: Copy {
     const IS_XDP: bool;
@@ -56,11 +58,9 @@ pub trait Hook: Copy {
 
 #[inline(always)]
 pub fn family_of_ethertype(ethertype: u16) -> Option<Family> {
-    const IPV4: u16 = 0x0800_u16.to_be();
-    const IPV6: u16 = 0x86dd_u16.to_be();
     match ethertype {
-        IPV4 => Some(Family::IPv4),
-        IPV6 => Some(Family::IPv6),
+        ETHERTYPE_IPV4 => Some(Family::IPv4),
+        ETHERTYPE_IPV6 => Some(Family::IPv6),
         _ => None,
     }
 }

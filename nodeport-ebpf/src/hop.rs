@@ -6,7 +6,7 @@ use aya_ebpf::{bindings::*, helpers::bpf_fib_lookup};
 use nodeport_common::*;
 
 use crate::{
-    hook::Hook,
+    hook::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Hook},
     maps::{ADDRESSES, INTERFACES, PROBE_CELLS_LOG2, PROBES, Values},
     route,
     work::{Decision, Work},
@@ -27,6 +27,21 @@ const fn unrouted(transmit: Transmit) -> Hop {
         mtu: u16::MAX,
         transmit,
         reserved: 0,
+    }
+}
+
+/// `bpf_redirect_neigh` adds the link header to the device's sum of the packet and then discards
+/// the header, so the host would find the sum wrong. These addresses make the header add nothing.
+#[inline(always)]
+fn to_host(is_ipv4: bool) -> Hop {
+    let ethertype = if is_ipv4 {
+        ETHERTYPE_IPV4
+    } else {
+        ETHERTYPE_IPV6
+    };
+    Hop {
+        link_addresses: [0, 0, (!ethertype).into()],
+        ..unrouted(Transmit::Host)
     }
 }
 
@@ -257,7 +272,7 @@ pub fn refresh<H: Hook>(hook: H, mut work: Work) -> Decision {
     }
     if !is_redirected || (!is_direct && matches!(work.flow.direction, Direction::Reply)) {
         work.flow.hop = if is_redirected {
-            unrouted(Transmit::Host)
+            to_host(work.packet.is_ipv4())
         } else {
             CONTINUE
         };

@@ -59,6 +59,11 @@ pub const POD: Device = Device {
     index: 103,
     subnet: 3,
 };
+pub const LOOPBACK: Device = Device {
+    name: "lo",
+    index: 1,
+    subnet: 0,
+};
 const CLIENT_SUBNET: u8 = 10;
 const REMOTE_POD_SUBNET: u8 = 20;
 
@@ -119,6 +124,11 @@ impl Case {
     /// The local pod as a client.
     pub fn pod_client(self) -> SocketAddr {
         self.socket(POD.subnet, 2, self.client_port)
+    }
+
+    /// The node itself as a client.
+    pub fn node_client(self) -> SocketAddr {
+        self.node(self.client_port)
     }
 
     pub fn node(self, port: u16) -> SocketAddr {

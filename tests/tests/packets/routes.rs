@@ -1,9 +1,10 @@
 //! Ordinary packets on each route.
 
+use etherparse::checksum::Sum16BitWords;
 use nodeport_lab::Family;
 
 use crate::{
-    frame::{Frame, Step, Transport},
+    frame::{Frame, LINK_HEADER, Link, Step, Transport},
     rig::{Verdict::*, *},
 };
 
@@ -92,6 +93,34 @@ fn the_stack_sees_a_pods_flow_to_a_remote_backend_under_the_pods_own_address() {
                 Next,
                 &restored.bytes(),
             );
+        }
+    }
+}
+
+/// The kernel adds that header to the device's sum of the packet, which the host then checks.
+#[test]
+fn a_reply_to_the_node_itself_has_a_link_header_that_sums_to_nothing() {
+    let rig = rig();
+    let unaddressed = Link {
+        from: [0; 6],
+        to: [0; 6],
+    };
+    for case in Case::all() {
+        let (client, dialled) = (case.node_client(), case.node(REMOTE_PORT));
+        for (request, reply) in CONVERSATION {
+            let request = Frame::new(unaddressed, case.transport, client, dialled).at(request);
+            let sent = request
+                .between(case.masquerade(), case.remote_pod())
+                .with(|frame| frame.link = BACK.outward());
+            let hook = Hook::Ingress(LOOPBACK);
+            rig.expect(hook, &request.bytes(), Redirect, &sent.bytes());
+
+            let reply = case.reply(reply);
+            let (verdict, output) = rig.try_run(Hook::Ingress(BACK), &reply.bytes()).unwrap();
+            let (header, packet) = output.split_at(LINK_HEADER);
+            let restored = reply.between(dialled, client).bytes();
+            assert_eq!((verdict, packet), (Redirect, &restored[LINK_HEADER..]));
+            assert_eq!(Sum16BitWords::new().add_slice(header).ones_complement(), 0);
         }
     }
 }
