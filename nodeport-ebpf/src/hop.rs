@@ -206,6 +206,12 @@ fn cache_answer(work: Work, lookup: Lookup, flow: &mut Flow) {
     };
 }
 
+#[inline(always)]
+pub fn is_unresolved(hop: &Hop) -> bool {
+    let [first, second, third] = hop.link_addresses;
+    first | second | third == 0
+}
+
 /// Finds the packet's own hop, for `work.flow`. `work.interface` must be loaded.
 #[inline(always)]
 pub fn find_onward<H: Hook>(hook: H, mut work: Work) -> Lookup {

@@ -8,7 +8,7 @@ use aya_ebpf::{
     helpers::*,
     programs::TcContext,
 };
-use nodeport_common::{Family, Flow, LOOPBACK_IFINDEX, Side, Transmit, Verdict};
+use nodeport_common::{Family, Flow, LOOPBACK_IFINDEX, Route, Side, Transmit, Verdict};
 
 use crate::{
     checksum::Delta,
@@ -93,11 +93,19 @@ impl Skb {
     }
 
     #[inline(always)]
-    fn redirect(self, work: Work, transmit: Transmit, ifindex: u32) -> i32 {
+    fn redirect(self, work: Work, flow: &Flow) -> i32 {
+        let ifindex = flow.hop.ifindex;
         let gateway = ptr::from_ref(&work.gateway).cast_mut().cast();
         // SAFETY: `Gateway` has the layout of the helper's parameters, which it only reads.
         let action = unsafe {
-            match transmit {
+            match flow.hop.transmit {
+                // A packet that has waited for its neighbour goes by the route that it carries, and
+                // this one's leads to `lo`. With no gateway the helper replaces it.
+                Transmit::Neighbour
+                    if matches!(flow.route, Route::Loopback) && hop::is_unresolved(&flow.hop) =>
+                {
+                    bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0)
+                }
                 Transmit::Neighbour => {
                     hop::note_probe(work, ifindex);
                     bpf_redirect_neigh(ifindex, gateway, size_of::<Gateway>() as i32, 0)
@@ -193,7 +201,7 @@ impl<const EGRESS: bool, const LINK_HEADER: u32> Hook for Tc<EGRESS, LINK_HEADER
     #[inline(always)]
     fn forward(self, work: Work, flow: &Flow) -> (Verdict, i32) {
         let skb = self.0;
-        let (transmit, ifindex) = (flow.hop.transmit, flow.hop.ifindex);
+        let transmit = flow.hop.transmit;
         let is_redirected = !EGRESS && !matches!(transmit, Transmit::Continue | Transmit::Detour);
         let needs_link_header = is_redirected && !matches!(transmit, Transmit::Bare);
         let is_written =
@@ -208,7 +216,7 @@ impl<const EGRESS: bool, const LINK_HEADER: u32> Hook for Tc<EGRESS, LINK_HEADER
         }
         stamp::apply::<EGRESS>(skb, flow);
         match is_redirected {
-            true => (Verdict::Redirected, skb.redirect(work, transmit, ifindex)),
+            true => (Verdict::Redirected, skb.redirect(work, flow)),
             false => (Verdict::Translated, Self::NEXT),
         }
     }

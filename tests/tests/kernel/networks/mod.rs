@@ -2,6 +2,7 @@
 //! uplink is a virtio NIC, and its agent chooses its own mode.
 
 mod links;
+mod neighbours;
 mod sctp;
 
 use std::{
