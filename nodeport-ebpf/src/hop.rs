@@ -253,6 +253,11 @@ pub fn is_believable<H: Hook>(hook: H, work: Work) -> bool {
     }
 }
 
+#[inline(always)]
+pub fn is_fresh(work: Work, flow: &Flow) -> bool {
+    flow.generation == work.network.generation && work.now.is_within(RECHECK_PERIOD, flow.checked)
+}
+
 /// Makes `work.flow.hop` right for this packet, and marks the entry as checked.
 #[inline(never)]
 pub fn refresh<H: Hook>(hook: H, mut work: Work) -> Decision {
@@ -260,10 +265,8 @@ pub fn refresh<H: Hook>(hook: H, mut work: Work) -> Decision {
     let is_direct = matches!(work.flow.route, Route::Direct);
     let needs_stack =
         is_direct && (packet.hops_left <= 1 || packet.has_options || packet.follows_detour);
-    let is_fresh = work.flow.generation == work.network.generation
-        && work.now.is_within(RECHECK_PERIOD, work.flow.checked)
-        && packet.wire_length <= work.flow.hop.mtu.into();
-    if is_fresh && !needs_stack {
+    let is_usable = is_fresh(work, &work.flow) && packet.wire_length <= work.flow.hop.mtu.into();
+    if is_usable && !needs_stack {
         return Decision::Forward;
     }
     work.flow.checked = work.now;

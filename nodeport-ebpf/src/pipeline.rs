@@ -1,7 +1,7 @@
 //! One packet's way through a hook: parse, filter, find or make its flow, translate, report.
 
 use nodeport_common::{
-    Flow, PacketKind, Protocol, RECHECK_PERIOD, Reason, Route, Signal, State, Transmit, Verdict,
+    Flow, PacketKind, Protocol, Reason, Route, Signal, State, Transmit, Verdict,
 };
 
 use crate::{
@@ -91,7 +91,7 @@ fn by_shortcut<H: Hook>(work: Work, place: Place) -> Option<Decision> {
     place.load(work);
     if matches!(work.flow.route, Route::Foreign) {
         // By whichever device: a bridged packet arrives by the port, and again by the bridge.
-        if is_fresh(work, &work.flow) && may_pass_unseen(work) {
+        if hop::is_fresh(work, &work.flow) && may_pass_unseen(work) {
             return Some(Decision::Pass);
         }
     } else if is_routine(work, &work.flow) {
@@ -157,11 +157,6 @@ fn is_for_tc<H: Hook>(flow: &Flow) -> bool {
     H::IS_XDP && !matches!(flow.route, Route::Direct)
 }
 
-#[inline(always)]
-fn is_fresh(work: Work, flow: &Flow) -> bool {
-    flow.generation == work.network.generation && work.now.is_within(RECHECK_PERIOD, flow.checked)
-}
-
 /// Whether the entry alone says all that there is to do: the fast path.
 #[inline(always)]
 fn is_routine(work: Work, flow: &Flow) -> bool {
@@ -174,7 +169,7 @@ fn is_routine(work: Work, flow: &Flow) -> bool {
         && checksum::fold(packet.header_sum) == 0xffff
         && matches!(flow.state, State::Established)
         && flow.arrival == work.arrival
-        && is_fresh(work, flow)
+        && hop::is_fresh(work, flow)
         && !(packet.is_udp() && backend::has_changed(flow))
 }
 
