@@ -1,6 +1,6 @@
 //! Compiles the BPF programs, for `dataplane::programs` to embed.
 
-use std::{env, fs, path::PathBuf};
+use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -15,6 +15,7 @@ fn build() -> Result<()> {
     for input in ["nodeport-ebpf", "nodeport-common", "Cargo.toml"] {
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
+    println!("cargo::rustc-env=NODEPORT_COMMIT={}", commit());
     // Shared by every profile, and apart from the outer build, which holds its folder's lock.
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("cargo set no OUT_DIR")?);
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("bpf");
@@ -22,6 +23,16 @@ fn build() -> Result<()> {
     let mut bytes = fs::read(object)?;
     rename_i8_to_char(&mut bytes).context("the BPF object's BTF is not as expected")?;
     Ok(fs::write(out_dir.join("dataplane.o"), bytes)?)
+}
+
+fn commit() -> String {
+    let git = Command::new("git")
+        .args(["rev-parse", "--short=12", "HEAD"])
+        .output();
+    let printed = git.ok().filter(|git| git.status.success());
+    printed.map_or("unknown".to_owned(), |git| {
+        String::from_utf8_lossy(&git.stdout).trim().to_owned()
+    })
 }
 
 /// bpftool prints an array as text only if its elements' type is named `char`, and no one-byte type

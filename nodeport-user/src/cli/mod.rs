@@ -1,10 +1,11 @@
 //! The command line: flags in, and text or JSON out.
 
 pub(crate) mod commands;
+mod generated;
 pub(crate) mod output;
 pub(crate) mod relay;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand, parser::ValueSource};
@@ -14,16 +15,23 @@ use crate::{
     agent,
     config::{
         Common,
-        invocation::{is_plugin, program_name},
+        invocation::{is_completer, is_plugin, program_name},
     },
     inspect::Outcome,
 };
+
+const VERSION: &str = concat!(
+    env!("CARGO_PKG_VERSION"),
+    " (commit ",
+    env!("NODEPORT_COMMIT"),
+    ")"
+);
 
 /// An eBPF NodePort dataplane for Kubernetes.
 ///
 /// Exit status: 0 fine, 1 a finding or a time-out, 2 could not do the job.
 #[derive(Parser)]
-#[command(name = "nodeport", bin_name = program_name(), version)]
+#[command(name = "nodeport", bin_name = program_name(), version = VERSION)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -69,12 +77,17 @@ enum Command {
     Lifecycle(commands::lifecycle::Step),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manpages { dir: PathBuf },
 }
 
 pub fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match refuse_accidents(&matches).and_then(|()| execute(cli)) {
+    let outcome = match is_completer() {
+        true => generated::complete_for_kubectl(Cli::command()),
+        false => parse_and_execute(),
+    };
+    match outcome {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::Finding) => ExitCode::from(1),
         Err(error) => {
@@ -82,6 +95,13 @@ pub fn main() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+fn parse_and_execute() -> Result<Outcome> {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    refuse_accidents(&matches)?;
+    execute(cli)
 }
 
 /// Stops a command that would act on other machines than the user has in mind.
@@ -134,13 +154,7 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
         Command::Audit(args) => commands::audit::run(common, args).await,
         Command::Answer { question } => commands::answer::run(common, &question).await,
         Command::Lifecycle(step) => commands::lifecycle::run(common, step).await,
-        Command::Completions { shell } => print_completions(shell),
+        Command::Completions { shell } => generated::print_completions(Cli::command(), shell),
+        Command::Manpages { dir } => generated::write_man_pages(Cli::command(), &dir),
     }
-}
-
-fn print_completions(shell: clap_complete::Shell) -> Result<Outcome> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "nodeport", &mut script);
-    output::print(String::from_utf8(script)?)?;
-    Ok(Outcome::Fine)
 }

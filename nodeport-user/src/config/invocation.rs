@@ -5,10 +5,27 @@ use std::{env, path::Path};
 use super::Common;
 
 const PLUGIN_FILE_NAME: &str = "kubectl-nodeport";
+/// kubectl runs this one to complete `kubectl nodeport`.
+const COMPLETER_FILE_NAME: &str = "kubectl_complete-nodeport";
+
+fn is_named(name: &str) -> bool {
+    Path::new(&env::args_os().next().unwrap_or_default()).ends_with(name)
+}
 
 pub fn is_plugin() -> bool {
-    let program = env::args_os().next().unwrap_or_default();
-    Path::new(&program).ends_with(PLUGIN_FILE_NAME)
+    is_named(PLUGIN_FILE_NAME)
+}
+
+pub(crate) fn is_completer() -> bool {
+    is_named(COMPLETER_FILE_NAME)
+}
+
+/// What a shell completes.
+pub(crate) fn file_name() -> &'static str {
+    match is_plugin() {
+        true => PLUGIN_FILE_NAME,
+        false => "nodeport",
+    }
 }
 
 /// How the user calls this program.
