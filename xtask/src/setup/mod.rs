@@ -36,6 +36,7 @@ const LAB_TOOLS: &[Tool] = &[
     ("curl", "curl"),
     ("iptables", "iptables"),
     ("openssl", "openssl"),
+    ("tmux", "tmux"),
 ];
 const GUEST_TOOLS: &[Tool] = &[
     ("cpio", "cpio"),
