@@ -121,7 +121,8 @@ stored! {
         /// The client is this node or one of its pods.
         pub internal: bool,
         pub sent: Sent,
-        pub reserved: u8,
+        /// The first thing that came back was a reset or an ICMP error.
+        pub was_refused: bool,
     }
 
     /// A busy flow's entry, copied to where it is cheaper to find. It fills two cache lines. These

@@ -27,7 +27,7 @@ stored! {
         pub created: Tick,
         /// The last packet, to within a recheck period.
         pub seen: Tick,
-        /// The devices that each direction comes in by, or [`NO_DEVICE`].
+        /// The devices that each direction comes in by, or one of the values of no device.
         pub request_arrival: u32,
         pub reply_arrival: u32,
         pub client_finished: bool,
@@ -49,7 +49,12 @@ stored! {
     }
 }
 
+/// Nothing has come yet.
 pub const NO_DEVICE: u32 = u32::MAX;
+/// Nothing but a reset or an ICMP error has.
+pub const ONLY_REFUSALS: u32 = u32::MAX - 1;
+/// The client has had an answer that passed no hook, as across a bridge.
+pub const UNSEEN_DEVICE: u32 = u32::MAX - 2;
 
 /// What becomes of a flow's source.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -92,16 +97,20 @@ impl HostFlow {
         self.backend.port.0 == 0
     }
 
+    pub const fn is_answered(&self) -> bool {
+        !matches!(self.reply_arrival, NO_DEVICE | ONLY_REFUSALS)
+    }
+
     pub const fn is_closed(&self) -> bool {
         self.client_finished && self.backend_finished
     }
 
     pub const fn is_expired(&self, key: &Tuple, timeouts: &Timeouts, now: Tick) -> bool {
         let allowed = match key.protocol {
-            Protocol::UDP if self.reply_arrival == NO_DEVICE => timeouts.udp_unconfirmed,
+            Protocol::UDP if !self.is_answered() => timeouts.udp_unconfirmed,
             Protocol::UDP => timeouts.udp_established,
             _ if self.is_closed() => timeouts.closed,
-            _ if self.reply_arrival == NO_DEVICE && !self.internal => timeouts.opening,
+            _ if !self.is_answered() && !self.internal => timeouts.opening,
             _ if self.client_finished || self.backend_finished => timeouts.half_closed,
             _ => timeouts.established,
         };

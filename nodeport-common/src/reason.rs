@@ -80,4 +80,5 @@ reasons! {
     Spoofed, "spoofed", Dropped, "a packet of a host-route flow came from a workload that does not own its source";
     HostNat, "host_nat", Passed, "one of the host's NAT rules comes before kube-proxy's, and may claim the port";
     SourcePortTaken, "source_port_taken", Dropped, "the backend already had a connection on the source port, so the client's next SYN gets another";
+    Failover, "failover", Forwarded, "a SYN got no answer, and its repetition went to another backend";
 }

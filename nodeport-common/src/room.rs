@@ -1,6 +1,6 @@
-//! How Services share the flow table, and what they ran short of.
+//! How Services share the flow table.
 
-use crate::{Endpoint, MAX_FRONTENDS, Reason, Tick};
+use crate::MAX_FRONTENDS;
 
 /// The cell of `flow_counts` and `flow_accounts` that stands for the whole table.
 pub const TABLE_CELL: u32 = MAX_FRONTENDS;
@@ -14,14 +14,5 @@ stored! {
         pub distance: u32,
         /// What the last sweep found this cell's count to be short of.
         pub correction: i32,
-    }
-
-    /// A port's last refusal for want of room or of a source port.
-    #[repr(C)]
-    pub struct Shortage {
-        pub backend: Endpoint,
-        pub at: Tick,
-        pub reason: Reason,
-        pub reserved: [u8; 3],
     }
 }

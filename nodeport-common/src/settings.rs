@@ -27,7 +27,7 @@ stored! {
         /// These two are for the next agent.
         pub has_been_ready: bool,
         pub is_beside_kube_proxy: bool,
-        pub reserved: u8,
+        pub fails_over: bool,
     }
 
     /// Written by `nodeport trace`.
@@ -38,7 +38,8 @@ stored! {
         /// Zero for every port.
         pub node_port: u16,
         pub enabled: bool,
-        pub reserved: u8,
+        /// Only packets that have a reason.
+        pub only_exceptions: bool,
     }
 }
 

@@ -62,6 +62,11 @@ impl Address {
         (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) == 0
     }
 
+    pub const fn octets(&self) -> [u8; 16] {
+        // SAFETY: any sixteen bytes are a valid array.
+        unsafe { core::mem::transmute(self.0) }
+    }
+
     pub fn ip(&self) -> IpAddr {
         let bits =
             (self.0.iter()).fold(0, |bits, &word| bits << 32 | u128::from(u32::from_be(word)));

@@ -65,8 +65,6 @@ pub static FLOW_ACCOUNTS: Array<FlowAccount, { FRONTENDS + 1 }> = Array::new();
 /// How many it has room for.
 #[btf_map(name = "flow_limit")]
 pub static FLOW_LIMIT: Array<u32, 1> = Array::new();
-#[btf_map(name = "shortages")]
-pub static SHORTAGES: LruHashMap<ServiceKey, Shortage, 1_024> = LruHashMap::new();
 /// Handshakes and closed connections, which a flood can evict but which cannot evict the others.
 #[btf_map(name = "pending")]
 pub static PENDING: LruHashMap<Tuple, Flow, 131_072> = LruHashMap::new();
@@ -132,6 +130,18 @@ pub static DEVICE_RIGHTS: Sparse<u32, DeviceRights, 16_384> = Sparse::new();
 pub static TUNNELS: Array<Tunnel, { TUNNEL_CELLS as usize }> = Array::new();
 #[btf_map(name = "tunnel_paths")]
 pub static TUNNEL_PATHS: LruHashMap<Address, TunnelPath, 16_384> = LruHashMap::new();
+
+#[btf_map(name = "port_outcomes")]
+pub static PORT_OUTCOMES: Array<PortOutcomes, FRONTENDS> = Array::new();
+/// The programs add a backend with its first flow, and the agent removes it.
+#[btf_map(name = "outcomes")]
+pub static OUTCOMES: Sparse<BackendId, BackendOutcomes, 131_072> = Sparse::new();
+#[btf_map(name = "suspects")]
+pub static SUSPECTS: Sparse<BackendId, Suspect, 16_384> = Sparse::new();
+#[btf_map(name = "retries")]
+pub static RETRIES: LruHashMap<Tuple, Retry, 8_192> = LruHashMap::new();
+#[btf_map(name = "rejections")]
+pub static REJECTIONS: LruHashMap<RejectionKey, Rejection, 4_096> = LruHashMap::new();
 
 /// Packets, by [`Lane`].
 #[btf_map(name = "lanes")]

@@ -76,6 +76,8 @@ pub struct Packet {
     pub reporter: Address,
     pub quoted_network_offset: u32,
     pub quoted_transport_offset: u32,
+    /// And what it would mean as a flow's first answer.
+    pub icmp_outcome: Outcome,
 }
 
 /// Copies of a flow's two entries.
@@ -112,6 +114,20 @@ pub struct Choice {
     pub service: ServiceKey,
     pub frontend: Frontend,
     pub backend: Endpoint,
+    /// The backend that was drawn first, while failover looks for another.
+    pub drawn: Endpoint,
+    pub attempt: Attempt,
+    /// Never written, and so all zero: what a backend's entry in `outcomes` starts as.
+    pub no_outcomes: BackendOutcomes,
+}
+
+/// A flow that has been given a backend, for the count of outcomes.
+#[repr(C)]
+pub struct Attempt {
+    pub backend: BackendId,
+    /// As its client sends it.
+    pub client: Tuple,
+    pub opened: Tick,
 }
 
 #[repr(C)]

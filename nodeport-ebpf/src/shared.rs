@@ -91,6 +91,16 @@ impl Shared<i64> {
     }
 }
 
+impl Shared<i32> {
+    #[inline(always)]
+    pub fn add_atomically(self, amount: i32) {
+        // SAFETY: see `new`.
+        unsafe {
+            core::arch::asm!("lock *(u32 *)({} + 0) += {}", in(reg) self.as_ptr(), in(wreg) amount);
+        }
+    }
+}
+
 /// A part of a [`Shared`] value, as in `field!(flow.hop)`.
 macro_rules! field {
     ($value:ident . $($part:tt)+) => {{

@@ -10,7 +10,7 @@ use crate::{
     nat::{clash, detour, snat},
     routing::{fib, hop},
     scratch::{Choice, Connection, Fib, Packet, Table},
-    service::{admit, backend, host_flow},
+    service::{admit, backend, handshake, host_flow},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub fn decide<H: Hook>(
     }
     if connection.table == Table::None {
         let on_host_route = host_flow::resume(hook, packet, connection, choice, fib);
-        if on_host_route.action() != Action::Pass {
+        if on_host_route.action() != Action::Pass || on_host_route.has_reason() {
             return on_host_route;
         }
         if nat_use::may_have_entry(&packet.tuple) {
@@ -117,6 +117,7 @@ fn resume<H: Hook>(
         };
     }
     if packet.is_icmp_error() {
+        handshake::of_own_flow(packet, connection, choice);
         return Resumed::Related;
     }
     if flow.arrival != packet.arrival {
@@ -141,6 +142,11 @@ fn resume<H: Hook>(
             true => Resumed::Passing,
             false => give_up_port(packet, connection),
         };
+    }
+    if handshake::of_own_flow(packet, connection, choice) {
+        tables::delete_both(&packet.tuple, connection);
+        counters::count_reason(Reason::Failover);
+        return Resumed::Gone;
     }
     state::advance(packet, &mut connection.flow, &mut connection.reverse);
     Resumed::Live

@@ -42,6 +42,9 @@ pub fn send<H: Hook>(
     if !(packet.now).is_within(TRACE_LEASE, field!(tracing.renewed).get()) {
         return field!(tracing.enabled).set(false);
     }
+    if field!(tracing.only_exceptions).get() && matches!(reason, Reason::None) {
+        return;
+    }
     let wanted = WirePort::new(field!(tracing.node_port).get()).0;
     if wanted != 0 && wanted != packet.tuple.destination_port.0 && wanted != event.to.source_port.0
     {

@@ -9,6 +9,7 @@
 
 pub mod address;
 pub mod agent;
+pub mod blockage;
 pub mod churn;
 pub mod differential;
 pub mod image;
@@ -28,6 +29,7 @@ pub mod sandbox;
 pub mod setup;
 pub mod soak;
 pub mod standby;
+pub mod terminal;
 pub mod tools;
 pub mod traffic;
 mod tun;

@@ -29,7 +29,7 @@ pub fn start(packet: &Packet, route: Route, flow: &mut Flow) {
     flow.masquerade = false;
     flow.internal = false;
     flow.sent = Sent::Nothing;
-    flow.reserved = 0;
+    flow.was_refused = false;
 }
 
 /// Makes `reverse` the other direction of `flow`. Its hop and generation are left as they are.

@@ -6,8 +6,8 @@
 use nodeport_common::*;
 
 use crate::{
-    maps::{FLOW_ACCOUNTS, FLOW_COUNTS, FLOW_LIMIT, SHORTAGES},
-    shared::{Entries, Values, field},
+    maps::{FLOW_ACCOUNTS, FLOW_COUNTS, FLOW_LIMIT},
+    shared::{Values, field},
 };
 
 /// The multiples. A handshake that was admitted should find room when it ends.
@@ -43,20 +43,5 @@ pub fn count(slot: u32, change: i64) {
     }
     if let Some(count) = FLOW_COUNTS.find(&cell_of(slot)) {
         count.add_atomically(change);
-    }
-}
-
-/// For `status`.
-#[inline(never)]
-pub fn note_shortage(service: &ServiceKey, backend: &Endpoint, reason: Reason, now: Tick) {
-    let shortage = Shortage {
-        backend: *backend,
-        at: now,
-        reason,
-        reserved: [0; 3],
-    };
-    match SHORTAGES.find(service) {
-        Some(last) => last.set(shortage),
-        None => drop(SHORTAGES.put(service, &shortage)),
     }
 }

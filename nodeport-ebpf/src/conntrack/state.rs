@@ -103,7 +103,7 @@ fn distance(sequence: u32, base: u32) -> u32 {
 }
 
 #[inline(always)]
-fn is_just_past(sequence: u32, base: u32) -> bool {
+pub fn is_just_past(sequence: u32, base: u32) -> bool {
     distance(sequence, base) < SEQUENCE_WINDOW
 }
 

@@ -140,6 +140,13 @@ impl Skb {
         unsafe { bpf_skb_adjust_room(self.0, bytes, BPF_ADJ_ROOM_MAC, flags) == 0 }
     }
 
+    /// The copy comes in by that device once the stack has dealt with this packet.
+    #[inline(always)]
+    pub fn receive_copy(self, ifindex: u32) -> bool {
+        // SAFETY: the helper takes no pointer but the context.
+        unsafe { bpf_clone_redirect(self.0, ifindex, BPF_F_INGRESS.into()) == 0 }
+    }
+
     #[inline(always)]
     pub fn address_to_this_host(self) {
         // SAFETY: the helper takes no pointer but the context.

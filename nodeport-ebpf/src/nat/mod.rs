@@ -1,5 +1,6 @@
 //! The programs' own NAT: source ports, and writing translations into packets.
 
+pub mod abort;
 pub mod clash;
 pub mod detour;
 mod encapsulate;

@@ -6,7 +6,7 @@ pub mod interest;
 pub mod outer;
 pub mod parse;
 
-use nodeport_common::{Family, PacketKind, Protocol, Signal};
+use nodeport_common::{Family, Outcome, PacketKind, Protocol, Signal};
 
 use crate::scratch::Packet;
 
@@ -43,6 +43,16 @@ impl Packet {
     #[inline(always)]
     pub fn is_icmp_error(&self) -> bool {
         matches!(self.kind, PacketKind::IcmpError)
+    }
+
+    /// What it says, as the first thing to come back from a backend.
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome {
+        match (self.kind, self.signal) {
+            (PacketKind::IcmpError, _) => self.icmp_outcome,
+            (_, Signal::Reset) => Outcome::Refused,
+            _ => Outcome::Answered,
+        }
     }
 
     #[inline(always)]

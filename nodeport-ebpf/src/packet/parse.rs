@@ -3,7 +3,7 @@
 //! The one parser is compiled twice. In place it takes only plain TCP and UDP, at constant offsets;
 //! through copies it takes everything, wherever the bytes are.
 
-use nodeport_common::{Address, Family, PacketKind, Protocol, Signal};
+use nodeport_common::{Address, Family, Outcome, PacketKind, Protocol, Signal};
 
 use super::interest::Ends;
 use crate::{
@@ -425,7 +425,7 @@ fn icmp_error<R: Reader, const IPV4: bool>(
     packet: &mut Packet,
     offset: u32,
 ) -> Result<u32, Parsed> {
-    let kind = reader.words::<1>(offset)?[0] as u8;
+    let [kind, code, ..] = reader.words::<1>(offset)?[0].to_le_bytes();
     // Unreachable, too big, time exceeded and parameter problem.
     let is_error = if IPV4 {
         matches!(kind, 3 | 11 | 12)
@@ -436,6 +436,7 @@ fn icmp_error<R: Reader, const IPV4: bool>(
         return Err(Parsed::Foreign);
     }
     packet.reporter = packet.tuple.source;
+    packet.icmp_outcome = icmp_outcome::<IPV4>(kind, code);
     let recipient = packet.tuple.destination;
 
     let quoted = network::<R, IPV4, true>(reader, packet, offset + ICMP_HEADER)?;
@@ -449,4 +450,16 @@ fn icmp_error<R: Reader, const IPV4: bool>(
     packet.quoted_network_offset = offset + ICMP_HEADER;
     packet.quoted_transport_offset = quoted.offset;
     Ok(quoted.offset + 4)
+}
+
+/// "Too big" and "time exceeded" are about one packet, and say nothing of the backend.
+#[inline(always)]
+fn icmp_outcome<const IPV4: bool>(kind: u8, code: u8) -> Outcome {
+    match (IPV4, kind, code) {
+        (true, 3, 4) => Outcome::None,
+        (true, 3, 3) | (false, 1, 4) => Outcome::Refused,
+        (true, 3, 0 | 1) | (false, 1, 0 | 3) => Outcome::Unreachable,
+        (true, 3, _) | (false, 1, _) => Outcome::Prohibited,
+        _ => Outcome::None,
+    }
 }

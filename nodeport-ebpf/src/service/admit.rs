@@ -5,11 +5,11 @@ use nodeport_common::*;
 
 use super::{
     backend::{self, Chosen},
-    host_flow,
+    failover, host_flow, outcomes,
     route::{self, Way},
 };
 use crate::{
-    conntrack::{entry, foreign, share, tables},
+    conntrack::{entry, foreign, tables},
     counters,
     decision::Decision,
     hook::{
@@ -56,26 +56,34 @@ pub fn open<H: Hook>(
     if may_be_answer && (H::IS_XDP || chosen != Chosen::Backend) {
         return Decision::PASS;
     }
-    let refusal = match chosen {
-        Chosen::Backend => {
-            let decision = launch(hook, packet, choice, connection, fib, may_be_answer);
-            let reason = match decision.reason() {
-                Reason::NoReplyPort => Reason::NoSourcePort,
-                Reason::TableFull => Reason::TableFull,
-                _ => return decision,
-            };
-            share::note_shortage(&choice.service, &choice.backend, reason, packet.now);
-            reason
+    let decision = match chosen {
+        Chosen::Backend if !failover::steer(packet, connection.flow.internal, choice) => {
+            Decision::drop(Reason::Busy)
         }
-        Chosen::NoBackend => Reason::NoBackend,
-        Chosen::NoService if is_released(hook, packet, &choice.service) => Reason::Released,
+        Chosen::Backend => launch(hook, packet, choice, connection, fib, may_be_answer),
+        Chosen::NoBackend => Decision::drop(Reason::NoBackend),
+        Chosen::NoService if is_released(hook, packet, &choice.service) => {
+            choice.frontend.slot = NO_SLOT;
+            Decision::drop(Reason::Released)
+        }
         Chosen::NoService | Chosen::Arrived => return Decision::PASS,
-        Chosen::NoLocalBackend => return Decision::drop(Reason::NoLocalBackend),
-        Chosen::Interrupted => return Decision::drop(Reason::Busy),
+        Chosen::NoLocalBackend => Decision::drop(Reason::NoLocalBackend),
+        Chosen::Interrupted => Decision::drop(Reason::Busy),
+    }
+    .blurred(&mut connection.decision);
+    if H::IS_XDP || !decision.has_reason() {
+        return decision;
+    }
+    let reason = match decision.reason() {
+        Reason::NoReplyPort => Reason::NoSourcePort,
+        reason => reason,
     };
-    match H::IS_XDP {
-        true => Decision::PASS,
-        false => refuse(hook, packet, choice, connection).after(Decision::forward(refusal)),
+    outcomes::reject(choice, reason, packet.now);
+    match reason {
+        Reason::NoBackend | Reason::Released | Reason::TableFull | Reason::NoSourcePort => {
+            refuse(hook, packet, choice, connection).after(Decision::forward(reason))
+        }
+        _ => decision,
     }
 }
 
@@ -139,7 +147,7 @@ fn launch<H: Hook>(
         Way::Host | Way::Loopback => {
             let prepared = prepare_record(hook, packet, choice, connection, fib);
             if prepared.forwards() && keep_record::<H>(packet, connection, may_be_answer) {
-                count(choice);
+                count(packet, choice);
             }
             return if may_be_answer && !prepared.forwards() {
                 Decision::PASS
@@ -156,7 +164,7 @@ fn launch<H: Hook>(
     }
     let inserted = snat::insert(hook, packet, connection);
     if inserted.forwards() {
-        count(choice);
+        count(packet, choice);
     }
     inserted
 }
@@ -230,12 +238,17 @@ fn is_released<H: Hook>(hook: H, packet: &Packet, service: &ServiceKey) -> bool 
         && socket::find(hook, &packet.tuple) == Socket::None
 }
 
+#[inline(always)]
+fn count(packet: &Packet, choice: &mut Choice) {
+    counters::count_flow(choice.frontend.slot);
+    outcomes::open(packet, choice);
+    log(choice);
+}
+
 /// The log's level is a constant at load, so the verifier removes the message when it is off.
 #[inline(never)]
-fn count(choice: &Choice) {
-    counters::count_flow(choice.frontend.slot);
-    // SAFETY: an address is sixteen bytes in network order.
-    let octets = unsafe { core::mem::transmute::<Address, [u8; 16]>(choice.backend.address) };
+fn log(choice: &Choice) {
+    let octets = choice.backend.address.octets();
     debug!(
         choice,
         "new flow to node port {}: backend {:i} port {}",

@@ -135,7 +135,7 @@ fn is_local_only(frontend: &Frontend, is_internal: bool) -> bool {
 
 /// The run that such a client's backend is chosen from.
 #[inline(always)]
-fn eligible(frontend: &Frontend, is_internal: bool) -> Range<u32> {
+pub fn eligible(frontend: &Frontend, is_internal: bool) -> Range<u32> {
     let local_start = frontend.cluster_backends;
     match is_local_only(frontend, is_internal) {
         true => local_start..local_start + frontend.local_backends,
@@ -176,13 +176,9 @@ fn choose_once(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chose
             _ => Chosen::NoLocalBackend,
         };
     }
-    let client = AffinityKey {
-        client: packet.tuple.source,
-        service: choice.service,
-    };
     let seconds = choice.frontend.affinity_seconds;
     if seconds != 0
-        && let Some(affinity) = AFFINITY.find(&client)
+        && let Some(affinity) = AFFINITY.find(&affinity_key(packet, choice))
         && (packet.now).is_within(Ticks::from_secs(seconds), field!(affinity.renewed).get())
     {
         field!(affinity.endpoint).copy_to(&mut choice.backend);
@@ -193,25 +189,61 @@ fn choose_once(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chose
             _ => return Chosen::Backend,
         }
     }
-    let index = run.start + draw(packet, run.end - run.start);
-    let Some(backend) = backend_at(choice.service, choice.frontend.revision, index) else {
+    if !load(choice, run.start + draw(packet, 0, run.end - run.start)) {
         return Chosen::Interrupted;
-    };
-    backend.copy_to(&mut choice.backend);
-    if seconds != 0 {
+    }
+    stick(packet, choice);
+    Chosen::Backend
+}
+
+/// Makes this one of the set the chosen backend, unless the set has been replaced.
+#[inline(always)]
+pub fn load(choice: &mut Choice, index: u32) -> bool {
+    backend_at(choice.service, choice.frontend.revision, index)
+        .map(|backend| backend.copy_to(&mut choice.backend))
+        .is_some()
+}
+
+#[inline(always)]
+fn stick(packet: &Packet, choice: &Choice) {
+    if choice.frontend.affinity_seconds != 0 {
         let affinity = Affinity {
             endpoint: choice.backend,
             renewed: packet.now,
         };
-        AFFINITY.put(&client, &affinity);
+        AFFINITY.put(&affinity_key(packet, choice), &affinity);
     }
-    Chosen::Backend
+}
+
+#[inline(always)]
+fn affinity_key(packet: &Packet, choice: &Choice) -> AffinityKey {
+    AffinityKey {
+        client: packet.tuple.source,
+        service: choice.service,
+    }
+}
+
+/// For a backend that has replaced the chosen one. Tells whether it is of the Service's current set.
+#[inline(never)]
+pub fn settle_on(packet: &Packet, choice: &Choice) -> bool {
+    stick(packet, choice);
+    is_unchanged(choice)
+}
+
+/// Whether the packet's port has more than one backend for such a client.
+#[inline(always)]
+pub fn has_alternatives(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
+    choice.service = key_of(packet, packet.tuple.destination_port);
+    load_frontend(choice) && {
+        let run = eligible(&choice.frontend, is_internal);
+        run.end - run.start > 1
+    }
 }
 
 /// A UDP flow draws by its tuple. If its record on the host route is pushed out, it then finds its way
 /// back to conntrack's entry, and not to a direct flow to another backend.
 #[inline(always)]
-fn draw(packet: &Packet, limit: u32) -> u32 {
+pub fn draw(packet: &Packet, round: u32, limit: u32) -> u32 {
     const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
     if !packet.is_udp() {
         return random_below(limit);
@@ -219,7 +251,7 @@ fn draw(packet: &Packet, limit: u32) -> u32 {
     let [first, second, third, last] = packet.tuple.source.0;
     let client = u64::from(first ^ second.rotate_left(11) ^ third.rotate_left(22) ^ last) << 32;
     let mixed = (client | u64::from(packet.tuple.ports())).wrapping_mul(MIX);
-    let hash = (mixed ^ mixed >> 32).wrapping_mul(MIX) >> 32;
+    let hash = (mixed ^ mixed >> 32 ^ u64::from(round)).wrapping_mul(MIX) >> 32;
     ((hash * u64::from(limit)) >> 32) as u32
 }
 
@@ -237,11 +269,9 @@ pub fn translatable(choice: &mut Choice, is_internal: bool) -> Tag {
     }
     for _ in 0..MOST_TRIED {
         let run = eligible(&choice.frontend, is_internal);
-        let index = run.start + random_below(run.end - run.start);
-        let Some(other) = backend_at(choice.service, choice.frontend.revision, index) else {
+        if !load(choice, run.start + random_below(run.end - run.start)) {
             break;
-        };
-        other.copy_to(&mut choice.backend);
+        }
         if let Some(ids) = tag::ids_of(&choice.backend) {
             return if is_unchanged(choice) { ids } else { Tag(0) };
         }

@@ -5,13 +5,13 @@
 
 use nodeport_common::*;
 
-use super::backend;
+use super::{backend, handshake};
 use crate::{
     conntrack::entry,
     decision::Decision,
     hook::Hook,
     maps::{HOST_FLOWS, HOST_USE, INTERFACES, SERVICES, SETTINGS},
-    nat::tag,
+    nat::{abort, tag},
     packet::interest,
     routing::fib,
     scratch::{Choice, Connection, Fib, Packet},
@@ -123,7 +123,11 @@ pub fn resume<H: Hook>(
     };
     stored.copy_to(record);
     summarize::<H>(packet, record, summary);
-    if H::IS_XDP || packet.is_icmp_error() {
+    let Some(skb) = hook.skb() else {
+        return Decision::FORWARD;
+    };
+    if packet.is_icmp_error() {
+        handshake::of_host_flow::<H>(packet, stored, connection, choice);
         return Decision::FORWARD;
     }
     let vetted = match H::IS_EGRESS {
@@ -143,6 +147,12 @@ pub fn resume<H: Hook>(
     if standing == Standing::Over {
         HOST_FLOWS.delete(&connection.reverse_key);
         return Decision::PASS;
+    }
+    if handshake::of_host_flow::<H>(packet, stored, connection, choice)
+        && abort::reset_and_repeat(skb, packet)
+    {
+        HOST_FLOWS.delete(&connection.reverse_key);
+        return Decision::pass(Reason::Failover);
     }
     if standing == Standing::Renewed {
         field!(stored.slot).set(connection.flow.slot);
@@ -251,7 +261,7 @@ fn vet_reply<H: Hook>(
     if record.reply_arrival == packet.arrival {
         return Decision::FORWARD;
     }
-    if record.reply_arrival != NO_DEVICE
+    if record.is_answered()
         && tag::has_table()
         && !fib::may_be_behind(hook, packet, &record.backend, &mut fib.query)
     {

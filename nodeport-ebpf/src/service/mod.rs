@@ -2,6 +2,9 @@
 
 pub mod admit;
 pub mod backend;
+mod failover;
+pub mod handshake;
 pub mod host_flow;
 pub mod offload;
+mod outcomes;
 mod route;

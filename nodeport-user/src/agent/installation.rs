@@ -35,6 +35,7 @@ use crate::{
         host_route::HostMaps,
         maps::Maps,
         offloads::OffloadMaps,
+        outcomes::OutcomeMaps,
         pins::Pins,
         programs::{self, Programs},
         room::RoomMaps,
@@ -79,6 +80,7 @@ impl Loaded {
             HostMaps::check_those_present(pins)?;
             RoomMaps::check_those_present(pins)?;
             OffloadMaps::check_those_present(pins)?;
+            OutcomeMaps::check_those_present(pins)?;
         }
         pins.claim()?;
         let mut programs = Programs::open(
@@ -226,6 +228,7 @@ fn write_settings(maps: &Maps, options: &Options) -> Result<()> {
             secret => secret,
         },
         masquerade_always: options.masquerade == Masquerade::Always,
+        fails_over: options.failover == Switch::On,
         ..old
     })
 }

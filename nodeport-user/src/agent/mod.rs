@@ -1,5 +1,6 @@
 //! `nodeport run`: follows the cluster, and writes the maps once it holds the lock.
 
+mod failover;
 mod flows;
 pub mod heartbeat;
 pub(crate) mod host_route;
@@ -50,7 +51,7 @@ use self::{
 use crate::{
     cluster::services::catalog::{Catalog, Change},
     config::Common,
-    dataplane::{clock, pins::Pins, programs},
+    dataplane::{clock, outcomes::OutcomeMaps, pins::Pins, programs},
     host::{follower::HostReport, node::Node, options::Mode, plan::Point},
     report::state::{AgentState, MissingHook},
 };
@@ -183,9 +184,11 @@ impl Agent {
             listen: options.listen.to_string(),
             ..AgentState::default()
         };
+        let shared = Arc::new(SharedState::new(state));
+        let catalog = Catalog::new(options.all_reserved_ports());
         Self {
-            reconciler: Reconciler::new(Catalog::new(options.all_reserved_ports())),
-            shared: Arc::new(SharedState::new(state)),
+            reconciler: Reconciler::new(catalog, shared.directory.clone()),
+            shared,
             outage: Outage::new(source.api.clone()),
             readiness: Readiness::default(),
             heartbeat: None,
@@ -211,8 +214,9 @@ impl Agent {
         } = started;
         self.sweeper = Some(sweeper);
         self.readiness.was_predecessor_ready = maps.settings.value()?.has_been_ready;
-        self.reconciler
-            .start_writing(Writer::adopt(maps.clone())?, host_route);
+        let outcomes = OutcomeMaps::open(&Pins::new(&common.pin_dir))?;
+        let writer = Writer::adopt(maps.clone())?.keeping(outcomes);
+        self.reconciler.start_writing(writer, host_route);
         self.heartbeat = Some(Heartbeat::new(
             maps.clone(),
             self.shared.clone(),

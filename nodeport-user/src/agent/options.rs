@@ -34,6 +34,14 @@ pub struct Options {
     #[arg(long, env = "NODEPORT_RESERVED_PORTS", value_name = "LIST", default_value = DEFAULT_RESERVED_PORTS)]
     pub reserved_ports: PortSet,
 
+    /// Further such ports, beside those of --reserved-ports
+    #[arg(long, env = "NODEPORT_EXTRA_RESERVED_PORTS", value_name = "LIST")]
+    pub(crate) extra_reserved_ports: Option<PortSet>,
+
+    /// Whether to try another backend when one does not answer, and pass over one that keeps failing
+    #[arg(long, env = "NODEPORT_FAILOVER", default_value = "on")]
+    pub(crate) failover: Switch,
+
     #[command(flatten)]
     pub network: NetworkOptions,
 
@@ -144,7 +152,9 @@ impl Options {
     }
 
     pub fn all_reserved_ports(&self) -> PortSet {
-        self.reserved_ports.clone().and(self.listen.port())
+        (self.reserved_ports.clone())
+            .with(self.extra_reserved_ports.as_ref())
+            .and(self.listen.port())
     }
 
     pub fn wants_diagnostics(&self) -> bool {

@@ -2,16 +2,20 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
+    net::SocketAddr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use tokio::sync::Notify;
 
-use super::serve::metrics::Instruments;
+use super::serve::{directory::Directory, metrics::Instruments};
 use crate::{
     dataplane::usage::FlowEntries,
-    report::{liveness::LONGEST_TURN, state::AgentState},
+    report::{
+        liveness::LONGEST_TURN,
+        state::{AgentState, PortProblem},
+    },
 };
 
 /// A kube-proxy that is absent for longer has been removed, and is not just restarting.
@@ -21,6 +25,7 @@ pub struct SharedState {
     current: Mutex<Current>,
     pub instruments: Instruments,
     pub ports_changed: Notify,
+    pub(crate) directory: Arc<Directory>,
 }
 
 pub struct Current {
@@ -29,6 +34,8 @@ pub struct Current {
     pub flow_entries: FlowEntries,
     /// When the main loop last came round.
     pub last_turn: Instant,
+    /// With the backend that each is about.
+    pub(crate) passed_over: Vec<(SocketAddr, PortProblem)>,
     kube_proxy_seen: Option<Instant>,
     failing_jobs: BTreeMap<&'static str, String>,
 }
@@ -40,11 +47,13 @@ impl SharedState {
                 state,
                 flow_entries: FlowEntries::default(),
                 last_turn: Instant::now(),
+                passed_over: Vec::new(),
                 kube_proxy_seen: None,
                 failing_jobs: BTreeMap::new(),
             }),
             instruments: Instruments::new(),
             ports_changed: Notify::new(),
+            directory: Arc::default(),
         }
     }
 

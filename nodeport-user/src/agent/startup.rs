@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use futures::{StreamExt, stream::LocalBoxStream};
+use futures::{StreamExt, TryStreamExt, stream::LocalBoxStream};
 use kube::Client;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nodeport_common::Family;
@@ -16,6 +16,7 @@ use super::{
     source::{self, Update, Viewpoint},
 };
 use crate::{
+    cluster::client::address_of,
     config::Common,
     dataplane::{pins::Pins, programs},
     host::forwarding,
@@ -56,10 +57,17 @@ pub(super) async fn open_source(common: &Common, options: &Options) -> Result<So
         });
     }
     let config = common.kube_config().await?;
-    let description = config.cluster_url.to_string();
+    let description = address_of(&config);
     let client = source::api::client(config)?;
+    let server = description.clone();
+    let with_address = move |mut update: Update| {
+        update.problem =
+            (update.problem).map(|problem| format!("the API server at {server}: {problem}"));
+        update
+    };
+    let updates = source::api::watch(client.clone(), viewpoint).map_ok(with_address);
     Ok(Source {
-        updates: source::api::watch(client.clone(), viewpoint).boxed_local(),
+        updates: updates.boxed_local(),
         description,
         api: Some(client),
     })

@@ -3,7 +3,9 @@
 pub(crate) mod commands;
 mod generated;
 pub(crate) mod output;
+mod progress;
 pub(crate) mod relay;
+mod terminal;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -15,17 +17,10 @@ use crate::{
     agent,
     config::{
         Common,
-        invocation::{is_completer, is_plugin, program_name},
+        invocation::{VERSION, is_completer, is_plugin, program_name},
     },
     inspect::Outcome,
 };
-
-const VERSION: &str = concat!(
-    env!("CARGO_PKG_VERSION"),
-    " (commit ",
-    env!("NODEPORT_COMMIT"),
-    ")"
-);
 
 /// An eBPF NodePort dataplane for Kubernetes.
 ///
@@ -48,11 +43,13 @@ enum Command {
     /// Show the tracked flows
     Flows(OnNodes<commands::flows::Args>),
     /// Show the decision for each packet, as it happens
-    Trace(commands::trace::Args),
+    Trace(commands::trace::Anywhere),
+    /// Watch ports, backends and clients by rate
+    Top(OnNodes<commands::top::Args>),
     /// Show this node's hooks, agent, tables and drops, and what is wrong
     Status(OnNodes<commands::status::Args>),
     /// Test whether this node can run the agent, and what would change
-    Preflight(commands::preflight::Args),
+    Preflight(OnNodes<commands::preflight::Args>),
     /// Ask one agent whether it is live or ready
     Probe(commands::probe::Args),
     /// Leave new flows to the host, or take them again
@@ -61,7 +58,7 @@ enum Command {
     Uninstall(commands::uninstall::Args),
     /// Test manifests' node ports and host ports before they are applied
     Check(commands::check::Args),
-    /// Say what holds or held a port, and what to do about it
+    /// Say what holds or held a port, why its clients fail, and what to do about it
     Explain(commands::explain::Args),
     /// Free leaked ports, which are allocated although no Service holds them
     Reclaim(commands::reclaim::Args),
@@ -69,6 +66,8 @@ enum Command {
     Wait(commands::wait::Args),
     /// Find risks across the cluster, and drift between the API and the maps
     Audit(commands::audit::Args),
+    /// Write one archive of what a maintainer would ask for, with no secrets
+    Bugreport(commands::bugreport::Args),
     /// Answer the kubectl plugin
     #[command(hide = true)]
     Answer { question: String },
@@ -107,7 +106,15 @@ fn parse_and_execute() -> Result<Outcome> {
 /// Stops a command that would act on other machines than the user has in mind.
 fn refuse_accidents(matches: &ArgMatches) -> Result<()> {
     match matches.subcommand() {
-        Some((name @ ("run" | "preflight" | "uninstall"), _)) => ensure!(
+        Some(("preflight", flags))
+            if !flags.contains_id("node") && !flags.get_flag("all_nodes") =>
+        {
+            ensure!(
+                !is_plugin(),
+                "pass --node NAME or --all-nodes; where no agent runs yet, run `nodeport preflight` on the node"
+            )
+        }
+        Some((name @ ("run" | "uninstall"), _)) => ensure!(
             !is_plugin(),
             "`{name}` acts on this machine, not on the cluster; run `nodeport {name}` on the node{}",
             if name == "uninstall" {
@@ -141,17 +148,33 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
         Command::Run(options) => agent::run(common, *options).await.map(|()| Outcome::Fine),
         Command::List(args) => args.run(common, commands::list::run).await,
         Command::Flows(args) => args.run(common, commands::flows::run).await,
-        Command::Trace(args) => commands::trace::run(common, args),
+        Command::Trace(args) => args.run(common).await,
+        Command::Top(args) => args.run(common, commands::top::run).await,
         Command::Status(args) => args.run(common, commands::status::run).await,
-        Command::Preflight(args) => commands::preflight::run(common, args).await,
+        Command::Preflight(args) => args.run(common, commands::preflight::run).await,
         Command::Probe(args) => commands::probe::run(args),
         Command::Bypass(args) => args.run(common, commands::bypass::run).await,
-        Command::Uninstall(args) => commands::uninstall::run(common, args).await,
+        Command::Uninstall(args) => {
+            progress::during(
+                "letting open flows end",
+                commands::uninstall::run(common, args),
+            )
+            .await
+        }
         Command::Check(args) => commands::check::run(common, args).await,
         Command::Explain(args) => commands::explain::run(common, args).await,
-        Command::Reclaim(args) => commands::reclaim::run(common, args).await,
-        Command::Wait(args) => commands::wait::run(common, args).await,
-        Command::Audit(args) => commands::audit::run(common, args).await,
+        Command::Reclaim(args) => {
+            progress::during("reclaiming", commands::reclaim::run(common, args)).await
+        }
+        Command::Wait(args) => {
+            progress::during(&args.activity(), commands::wait::run(common, args)).await
+        }
+        Command::Audit(args) => {
+            progress::during("asking the cluster", commands::audit::run(common, args)).await
+        }
+        Command::Bugreport(args) => {
+            progress::during("gathering", commands::bugreport::run(common, args)).await
+        }
         Command::Answer { question } => commands::answer::run(common, &question).await,
         Command::Lifecycle(step) => commands::lifecycle::run(common, step).await,
         Command::Completions { shell } => generated::print_completions(Cli::command(), shell),

@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use super::{progress, terminal};
 use crate::text::{printable, steers_terminal};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -15,12 +16,26 @@ pub enum Format {
     #[default]
     Table,
     Json,
+    Wide,
+}
+
+impl Format {
+    /// Prints a report for people. `wide` asks its tables for every column, unwrapped.
+    pub(crate) fn print_text(self, report: impl Display) -> Result<()> {
+        let is_wide = self == Self::Wide;
+        let text = if is_wide {
+            format!("{report:#}")
+        } else {
+            report.to_string()
+        };
+        print(terminal::fit(text, is_wide))
+    }
 }
 
 /// The `-o` flag of every command that reports.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct FormatFlag {
-    /// How to print the result
+    /// How to print the result; `wide` has every column, and wraps no line
     #[arg(
         short = 'o',
         long = "output",
@@ -39,8 +54,12 @@ impl FormatFlag {
     ) -> Result<()> {
         match self.format {
             Format::Json => print_json(report),
-            Format::Table => print(text(report)),
+            Format::Table | Format::Wide => self.format.print_text(text(report)),
         }
+    }
+
+    pub(crate) fn show(self, report: &(impl Serialize + Display)) -> Result<()> {
+        self.print(report, |_| report)
     }
 }
 
@@ -62,6 +81,7 @@ pub fn escape_json(json: &str) -> String {
 
 /// A line on standard error. With that closed too, there is nowhere left to complain.
 pub fn note(text: &str) {
+    progress::erase();
     let _ = writeln!(io::stderr(), "nodeport: {}", printable(text));
 }
 
@@ -72,6 +92,7 @@ pub fn print(text: impl Display) -> Result<()> {
 
 /// As [`print()`], and tells whether anyone is still reading.
 pub fn print_while_read(text: impl Display) -> Result<bool> {
+    progress::erase();
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(text.to_string().as_bytes());
     match written.and_then(|()| stdout.flush()) {

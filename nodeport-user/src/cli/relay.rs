@@ -1,6 +1,6 @@
 //! Commands that need nothing but the node: they run there whole, and their output is passed on.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -33,6 +33,16 @@ pub trait Relayed: clap::Args {
     fn format(&self) -> Option<Format> {
         None
     }
+
+    /// Whether `-n` narrows what it shows.
+    fn filters_by_namespace(&self) -> bool {
+        false
+    }
+}
+
+/// `--NAME=VALUE`, if there is a value.
+pub(crate) fn flag(name: &str, value: Option<impl Display>) -> Option<String> {
+    value.map(|value| format!("--{name}={value}"))
 }
 
 impl<A: Relayed> OnNodes<A> {
@@ -49,10 +59,16 @@ impl<A: Relayed> OnNodes<A> {
         let format = self.args.format();
         let flag = format.map(|format| match format {
             Format::Table => "--output=table",
+            Format::Wide => "--output=wide",
             Format::Json => "--output=json",
         });
         let mut words = self.args.words();
         words.extend(flag.map(str::to_owned));
+        let namespace = common
+            .namespace
+            .as_ref()
+            .filter(|_| self.args.filters_by_namespace());
+        words.extend(namespace.map(|namespace| format!("--namespace={namespace}")));
         let agents = self.nodes.agents(&common.cluster().await?).await?;
         let results = ask_each(&agents, async |agent| {
             agent.run(|| (words.clone(), Duration::ZERO)).await
@@ -79,7 +95,9 @@ impl<A: Relayed> OnNodes<A> {
         }
         match format {
             Some(Format::Json) => print_json(&answers, self.nodes.all_nodes)?,
-            _ => print_text(&answers, self.nodes.all_nodes)?,
+            _ => format
+                .unwrap_or_default()
+                .print_text(text(&answers, self.nodes.all_nodes))?,
         }
         ensure!(unasked.is_empty(), "could not ask {}", unasked.join(", "));
         Ok(Outcome::finding_if(
@@ -90,13 +108,13 @@ impl<A: Relayed> OnNodes<A> {
     }
 }
 
-fn print_text(answers: &[(&str, Printed)], has_headings: bool) -> Result<()> {
+fn text(answers: &[(&str, Printed)], has_headings: bool) -> String {
     let section = |(node, printed): &(&str, Printed)| -> String {
         let heading = has_headings.then(|| format!("== {node} =="));
         let lines = heading.as_deref().into_iter().chain(printed.stdout.lines());
         lines.map(|line| printable(line) + "\n").collect()
     };
-    output::print(answers.iter().map(section).collect::<Vec<_>>().join("\n"))
+    answers.iter().map(section).collect::<Vec<_>>().join("\n")
 }
 
 /// Each object gains a `node` field, and those of all nodes make one array.

@@ -1,6 +1,6 @@
 //! A client for commands that must answer quickly, even when the API server does not.
 
-use std::time::Duration;
+use std::{error::Error, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use kube::{api::ListParams, core::Request};
@@ -34,7 +34,7 @@ impl Cluster {
     pub fn new(mut config: kube::Config) -> Result<Self> {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         config.default_retry = false;
-        let server = config.cluster_url.to_string();
+        let server = address_of(&config);
         let client = config.try_into().context("cannot set up the API client")?;
         Ok(Self { client, server })
     }
@@ -87,8 +87,7 @@ impl Cluster {
         let cause = match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
             Ok(Ok(answer)) => return Ok(Ok(answer)),
             Ok(Err(kube::Error::Api(refusal))) => return Ok(Err(refusal)),
-            // The outer layers repeat each other.
-            Ok(Err(error)) => anyhow!(error).root_cause().to_string(),
+            Ok(Err(error)) => cause_of(&error),
             Err(_) => format!("timed out after {} s", REQUEST_TIMEOUT.as_secs()),
         };
         bail!("no answer from the API server at {}: {cause}", self.server)
@@ -103,10 +102,32 @@ impl Cluster {
         reply.map_err(|refusal| anyhow!(refusal.message))
     }
 
+    pub(crate) fn server(&self) -> &str {
+        &self.server
+    }
+
     /// Whether a list failed for want of rights, so that a narrower one is worth a try.
     pub fn is_forbidden(error: &anyhow::Error) -> bool {
         error.is::<Forbidden>()
     }
+}
+
+/// Without any password that the URL has.
+pub(crate) fn address_of(config: &kube::Config) -> String {
+    let (url, authority) = (
+        config.cluster_url.to_string(),
+        config.cluster_url.authority(),
+    );
+    match authority.and_then(|authority| authority.as_str().rsplit_once('@')) {
+        Some((user, _)) => url.replacen(&format!("{user}@"), "", 1),
+        None => url,
+    }
+}
+
+/// The client's outer errors repeat each other, or say as little as "client error (Connect)".
+pub(crate) fn cause_of(error: &(dyn Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |&error| error.source());
+    causes.last().unwrap_or(error).to_string()
 }
 
 #[derive(Debug)]
@@ -118,7 +139,7 @@ impl std::fmt::Display for Forbidden {
     }
 }
 
-impl std::error::Error for Forbidden {}
+impl Error for Forbidden {}
 
 pub(crate) fn core_request(resource: &str, namespace: Option<&str>) -> Request {
     Request::new(match namespace {

@@ -4,6 +4,12 @@ use std::{env, path::Path};
 
 use super::Common;
 
+pub(crate) const VERSION: &str = concat!(
+    env!("CARGO_PKG_VERSION"),
+    " (commit ",
+    env!("NODEPORT_COMMIT"),
+    ")"
+);
 const PLUGIN_FILE_NAME: &str = "kubectl-nodeport";
 /// kubectl runs this one to complete `kubectl nodeport`.
 const COMPLETER_FILE_NAME: &str = "kubectl_complete-nodeport";

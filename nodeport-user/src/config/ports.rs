@@ -22,6 +22,12 @@ impl PortSet {
         self
     }
 
+    pub(crate) fn with(mut self, others: Option<&Self>) -> Self {
+        self.0
+            .extend(others.iter().flat_map(|others| others.0.clone()));
+        self
+    }
+
     pub fn insert(&mut self, port: u16) {
         if !self.contains(port) {
             self.0.push(port..=port);
@@ -58,12 +64,18 @@ pub struct ReservedFlag {
     /// Ports that the agent never captures
     #[arg(long, value_name = "LIST", env = "NODEPORT_RESERVED_PORTS", default_value_t = agents_default())]
     pub reserved_ports: PortSet,
+
+    /// Further such ports, beside those of --reserved-ports
+    #[arg(long, value_name = "LIST", env = "NODEPORT_EXTRA_RESERVED_PORTS")]
+    pub(crate) extra_reserved_ports: Option<PortSet>,
 }
 
 impl ReservedFlag {
     /// What an agent would reserve if it had this flag: its own port too.
     pub(crate) fn ports(&self) -> PortSet {
-        self.reserved_ports.clone().and(DEFAULT_LISTEN_PORT)
+        (self.reserved_ports.clone())
+            .with(self.extra_reserved_ports.as_ref())
+            .and(DEFAULT_LISTEN_PORT)
     }
 }
 

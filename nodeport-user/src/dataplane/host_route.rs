@@ -20,11 +20,6 @@ maps! {
 }
 
 impl HostMaps {
-    pub(crate) fn open_if_present(pins: &Pins) -> Result<Option<Self>> {
-        let is_present = pins.has_all(Self::TYPED_NAMES);
-        is_present.then(|| Self::open(pins)).transpose()
-    }
-
     /// Whether a connection from outside has waited in vain, and none has been answered since it began.
     pub(crate) fn gets_no_answers(&self, timeouts: &Timeouts) -> Result<bool> {
         const PATIENCE: Ticks = Ticks::from_secs(1);

@@ -6,6 +6,7 @@ use nodeport_common::*;
 use super::{
     host_route::HostMaps,
     offloads::{OffloadMaps, REQUEST_RING, TUNNEL_PATHS},
+    outcomes::OutcomeMaps,
     pins::Pins,
     room::RoomMaps,
     table::Table,
@@ -29,6 +30,13 @@ macro_rules! maps {
                 Ok(Self {
                     $($name: Table::open(&pins.path(stringify!($name)))?,)*
                 })
+            }
+
+            /// `None` where the pins are of a release that lacks these.
+            #[allow(dead_code, reason = "only some sets are read by commands")]
+            pub(crate) fn open_if_present(pins: &Pins) -> Result<Option<Self>> {
+                let is_present = pins.has_all(Self::TYPED_NAMES);
+                is_present.then(|| Self::open(pins)).transpose()
             }
 
             /// An earlier release of this layout may have had fewer maps.
@@ -86,6 +94,7 @@ impl Maps {
             .chain(HostMaps::TYPED_NAMES)
             .chain(RoomMaps::TYPED_NAMES)
             .chain(OffloadMaps::TYPED_NAMES)
+            .chain(OutcomeMaps::TYPED_NAMES)
             .copied()
             .chain([TRACE_RING, REQUEST_RING, TUNNEL_PATHS])
     }

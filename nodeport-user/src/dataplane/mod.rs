@@ -5,6 +5,7 @@ pub mod flow_table;
 pub(crate) mod host_route;
 pub mod maps;
 pub(crate) mod offloads;
+pub(crate) mod outcomes;
 pub mod pins;
 pub mod ports;
 pub mod programs;

@@ -55,11 +55,6 @@ const LANES: [(Lane, &str, &str); 6] = [
 ];
 
 impl OffloadMaps {
-    pub(crate) fn open_if_present(pins: &Pins) -> Result<Option<Self>> {
-        let is_present = pins.has_all(Self::TYPED_NAMES);
-        is_present.then(|| Self::open(pins)).transpose()
-    }
-
     /// Whether the last sample of either direction came out.
     pub(crate) fn is_offloaded(&self, request: &Tuple) -> Result<bool> {
         let Some(entry) = self.offloads.get(request)? else {

@@ -62,29 +62,84 @@ pub fn keys_of(node_port: u16) -> impl Iterator<Item = ServiceKey> {
     Protocol::ALL.into_iter().flat_map(with_protocol)
 }
 
+/// A port, and its place in the maps that count for it.
+pub(crate) struct Served {
+    pub key: ServiceKey,
+    pub slot: u32,
+    pub port: ServedPort,
+}
+
+impl Served {
+    /// Such as `30080/TCP`, or `30080/TCP6` for IPv6.
+    pub(crate) fn label(&self) -> String {
+        label(self.key)
+    }
+}
+
+impl ServedPort {
+    pub(crate) fn label(&self) -> String {
+        label_of(self.node_port, self.protocol, self.family)
+    }
+
+    pub(crate) fn is_udp(&self) -> bool {
+        self.protocol == Protocol::UDP.name()
+    }
+}
+
+pub(crate) fn label(key: ServiceKey) -> String {
+    label_of(key.node_port, key.protocol.name(), key.family.name())
+}
+
+pub(crate) fn label_of(port: impl std::fmt::Display, protocol: &str, family: &str) -> String {
+    let suffix = if family == Family::IPv6.name() {
+        "6"
+    } else {
+        ""
+    };
+    format!("{port}/{protocol}{suffix}")
+}
+
 /// In order of port, protocol and family.
 pub fn all(maps: &Maps) -> Result<Vec<ServedPort>> {
-    let mut keys: Vec<_> = maps
-        .services
-        .entries()?
-        .into_iter()
-        .map(|(key, _)| key)
-        .collect();
-    keys.sort();
-    read_each(maps, keys)
+    Ok(ports_of(served(maps, |_, _| true)?))
 }
 
 pub fn on_port(maps: &Maps, node_port: u16) -> Result<Vec<ServedPort>> {
+    Ok(ports_of(served_on(maps, node_port)?))
+}
+
+fn ports_of(served: Vec<Served>) -> Vec<ServedPort> {
+    served.into_iter().map(|served| served.port).collect()
+}
+
+/// In the same order. Only the wanted ones' backends are read.
+pub(crate) fn served(
+    maps: &Maps,
+    is_wanted: impl Fn(ServiceKey, &Service) -> bool,
+) -> Result<Vec<Served>> {
+    let owners = owners(maps)?.into_iter();
+    let wanted = owners.filter(|(key, service)| is_wanted(*key, service));
+    read_each(maps, wanted.map(|(key, _)| key))
+}
+
+/// Every port without its backends, in the same order.
+pub(crate) fn owners(maps: &Maps) -> Result<Vec<(ServiceKey, Service)>> {
+    let mut owners = maps.services.entries()?;
+    owners.sort_unstable_by_key(|&(key, _)| key);
+    Ok(owners)
+}
+
+pub(crate) fn served_on(maps: &Maps, node_port: u16) -> Result<Vec<Served>> {
     read_each(maps, keys_of(node_port))
 }
 
-fn read_each(maps: &Maps, keys: impl IntoIterator<Item = ServiceKey>) -> Result<Vec<ServedPort>> {
+fn read_each(maps: &Maps, keys: impl IntoIterator<Item = ServiceKey>) -> Result<Vec<Served>> {
     keys.into_iter()
         .filter_map(|key| read(maps, key).transpose())
         .collect()
 }
 
-fn read(maps: &Maps, key: ServiceKey) -> Result<Option<ServedPort>> {
+fn read(maps: &Maps, key: ServiceKey) -> Result<Option<Served>> {
     let Some((service, set)) = read_consistently(maps, key)? else {
         return Ok(None);
     };
@@ -106,7 +161,7 @@ fn read(maps: &Maps, key: ServiceKey) -> Result<Option<ServedPort>> {
         flows,
         xdp_packets,
     } = maps.counters_of(frontend.slot)?;
-    Ok(Some(ServedPort {
+    let port = ServedPort {
         node_port: key.node_port,
         protocol: key.protocol.name(),
         family: key.family.name(),
@@ -122,7 +177,9 @@ fn read(maps: &Maps, key: ServiceKey) -> Result<Option<ServedPort>> {
             flows,
             xdp_packets,
         },
-    }))
+    };
+    let slot = frontend.slot;
+    Ok(Some(Served { key, slot, port }))
 }
 
 /// Reads again when the agent replaces the set in mid-read.

@@ -10,14 +10,6 @@ maps! {
     flow_counts: u32 => i64,
     flow_accounts: u32 => FlowAccount,
     flow_limit: u32 => u32,
-    shortages: ServiceKey => Shortage,
     foreign_use: u32 => Tick,
     foreign_ports: Tuple => ForeignFlow,
-}
-
-impl RoomMaps {
-    pub(crate) fn open_if_present(pins: &Pins) -> Result<Option<Self>> {
-        let is_present = pins.has_all(Self::TYPED_NAMES);
-        is_present.then(|| Self::open(pins)).transpose()
-    }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aya_obj::generated::{BPF_ANY, BPF_NOEXIST};
+use aya_obj::generated::{BPF_ANY, BPF_EXIST, BPF_NOEXIST};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use super::sys::{self, RawMap};
@@ -93,6 +93,16 @@ impl<K: Stored, V: Stored> Table<K, V> {
             .update(key.as_bytes(), value.as_bytes(), BPF_NOEXIST)
         {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                Err(self.failure("write", error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves an absent entry absent.
+    pub(crate) fn replace(&self, key: &K, value: &V) -> Result<()> {
+        match self.map.update(key.as_bytes(), value.as_bytes(), BPF_EXIST) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Err(self.failure("write", error))
             }
             _ => Ok(()),

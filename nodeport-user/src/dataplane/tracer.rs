@@ -29,6 +29,7 @@ pub struct Tracer<'a> {
     maps: &'a Maps,
     ring: RingBuf<MapData>,
     node_port: u16,
+    only_drops: bool,
     /// By the monotonic clock. Older events were left behind by an earlier tracer.
     started: Duration,
     started_at: SystemTime,
@@ -73,6 +74,7 @@ impl<'a> Tracer<'a> {
             maps,
             ring: open().context("cannot open the trace buffer")?,
             node_port: node_port.unwrap_or(0),
+            only_drops: false,
             started: clock::monotonic(),
             started_at: SystemTime::now(),
             device_names: HashMap::new(),
@@ -84,12 +86,18 @@ impl<'a> Tracer<'a> {
         Ok(tracer)
     }
 
+    /// Leaves out all but the packets that are dropped or refused.
+    pub(crate) fn keep_only_drops(&mut self) -> Result<()> {
+        self.only_drops = true;
+        self.set_enabled(true)
+    }
+
     fn set_enabled(&self, enabled: bool) -> Result<()> {
         self.maps.tracing.set_value(&Tracing {
             renewed: clock::now(),
             node_port: self.node_port,
             enabled,
-            reserved: 0,
+            only_exceptions: self.only_drops,
         })
     }
 
@@ -121,6 +129,8 @@ impl<'a> Tracer<'a> {
     }
 
     fn describe(&mut self, event: &TraceEvent) -> Option<TracedPacket> {
+        let is_drop = event.verdict == Verdict::Dropped || event.reason.effect() == Effect::Refused;
+        (is_drop || !self.only_drops).then_some(())?;
         let time = self.started_at
             + Duration::from_nanos(event.monotonic_nanos).checked_sub(self.started)?;
         let is_redirected = event.verdict == Verdict::Redirected;

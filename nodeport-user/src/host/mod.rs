@@ -19,6 +19,7 @@ pub(crate) mod nft;
 pub(crate) mod node;
 mod offload;
 pub mod options;
+pub(crate) mod path;
 pub mod plan;
 pub(crate) mod raw_netlink;
 pub(crate) mod route;

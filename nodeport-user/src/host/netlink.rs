@@ -33,7 +33,7 @@ pub fn connect() -> Result<Handle> {
 }
 
 /// What `read` makes of each answer. A [`Handle`] would not notice a dump that is interrupted or fails.
-pub(super) fn dump<I: IntoIterator>(
+pub(crate) fn dump<I: IntoIterator>(
     question: &Message,
     mut read: impl FnMut(Message) -> I,
 ) -> io::Result<Vec<I::Item>> {

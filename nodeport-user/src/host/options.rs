@@ -49,6 +49,47 @@ impl FromStr for AddressChoice {
 }
 
 impl NetworkOptions {
+    /// The flags that differ from their defaults, as a command line has them.
+    pub(crate) fn changed_flags(&self) -> Vec<String> {
+        let Self {
+            mode,
+            uplinks,
+            pod_cidrs,
+            pod_interfaces,
+            nodeport_addresses,
+            forward,
+        } = self;
+        let choices = nodeport_addresses.iter().map(|choice| match choice {
+            AddressChoice::Primary => "primary".to_owned(),
+            AddressChoice::Within(range) => range.to_string(),
+        });
+        let flags = [
+            (
+                "mode",
+                Vec::from_iter(
+                    (*mode != Mode::default()).then(|| format!("{mode:?}").to_lowercase()),
+                ),
+            ),
+            (
+                "forward",
+                Vec::from_iter(
+                    (*forward != Forward::default()).then(|| format!("{forward:?}").to_lowercase()),
+                ),
+            ),
+            ("uplinks", uplinks.clone()),
+            (
+                "pod-cidrs",
+                pod_cidrs.iter().map(IpNet::to_string).collect(),
+            ),
+            ("pod-interfaces", pod_interfaces.clone()),
+            ("nodeport-addresses", choices.collect()),
+        ];
+        let changed = flags.into_iter().filter(|(_, values)| !values.is_empty());
+        changed
+            .map(|(name, values)| format!("--{name}={}", values.join(",")))
+            .collect()
+    }
+
     /// Whether XDP stays where an earlier agent attached it: detaching disturbs a NIC as much.
     pub(crate) fn keeps_xdp(&self) -> bool {
         self.mode == Mode::Auto && self.uplinks.is_empty()

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    firewall::{Concerns, Ports, Rules, Ruleset},
+    firewall::{Concerns, MAY_DROP, Ports, Rules, Ruleset},
     options::Forward,
     plan::Plan,
     snapshot::{Device, Framing, Kind, Snapshot},
@@ -52,6 +52,13 @@ pub struct NatRule {
     pub rule: String,
     /// These are left to the host. None where the rule names no port.
     pub ports: Vec<Ports>,
+}
+
+impl Obstacle {
+    /// Where it is a rule that drops or rejects, that rule.
+    pub(crate) fn dropping_rule(&self) -> Option<&str> {
+        self.cause.strip_suffix(MAY_DROP)?.strip_suffix(" may ")
+    }
 }
 
 impl RouteReport {

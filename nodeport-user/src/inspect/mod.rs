@@ -5,9 +5,13 @@
 //! share is in `rules`.
 
 pub(crate) mod audit;
+pub(crate) mod bugreport;
 pub(crate) mod check;
 pub(crate) mod explain;
+pub(crate) mod failure;
+pub(crate) mod listing;
 pub(crate) mod preflight;
+pub(crate) mod rates;
 pub(crate) mod remote;
 mod rules;
 pub(crate) mod status;

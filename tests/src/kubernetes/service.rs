@@ -158,6 +158,7 @@ impl Service {
 pub struct Endpoint {
     addresses: Addresses,
     node_name: String,
+    pod_name: Option<String>,
     conditions: Value,
     hints: Map<String, Value>,
 }
@@ -168,8 +169,16 @@ impl Endpoint {
         Self {
             addresses,
             node_name: node_name.to_owned(),
+            pod_name: None,
             conditions: json!({"ready": true, "serving": true, "terminating": false}),
             hints: Map::new(),
+        }
+    }
+
+    pub fn of_pod(self, name: &str) -> Self {
+        Self {
+            pod_name: Some(name.to_owned()),
+            ..self
         }
     }
 
@@ -205,6 +214,9 @@ impl Endpoint {
             "nodeName": self.node_name,
             "conditions": self.conditions,
         });
+        if let Some(name) = &self.pod_name {
+            endpoint["targetRef"] = json!({"kind": "Pod", "namespace": "default", "name": name});
+        }
         if !self.hints.is_empty() {
             endpoint["hints"] = self.hints.clone().into();
         }

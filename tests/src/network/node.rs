@@ -136,7 +136,7 @@ impl Pod {
     pub const PORT: u16 = 8080;
 
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint::new(self.addresses, &self.node_name)
+        Endpoint::new(self.addresses, &self.node_name).of_pod(self.name())
     }
 }
 

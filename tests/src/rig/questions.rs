@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use nodeport_common::Reason;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Rig;
-use crate::{Agent, Run, eventually, traffic::http};
+use crate::{Agent, Family, Protocol, Run, eventually, traffic::http};
 
 impl Rig {
     /// The status and body of an HTTP answer.
@@ -35,6 +35,21 @@ impl Rig {
         let run = Run::of(self.agent.command(arguments)?.args(["-o", "json"]), "")?;
         ensure!(run.stderr.is_empty(), "{run:?}");
         Ok((run.status, run.json()))
+    }
+
+    /// `nodeport LINE` on node-a.
+    pub fn ask(&self, line: &str) -> Result<Run> {
+        Run::line(self.agent.command(&[])?, line)
+    }
+
+    /// The row of `list` for one protocol and family of a port.
+    pub fn listed(&self, port: u16, protocol: Protocol, family: Family) -> Result<Value> {
+        let rows = self.ask(&format!("list --port {port} -o json"))?.json();
+        let is_it =
+            |row: &&Value| row["protocol"] == json!(protocol) && row["family"] == json!(family);
+        let row = rows.as_array().into_iter().flatten().find(is_it);
+        row.cloned()
+            .with_context(|| format!("no such row in {rows}"))
     }
 
     /// Waits until `status` finds exactly these kinds, and returns its report.

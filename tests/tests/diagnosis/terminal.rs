@@ -89,3 +89,31 @@ fn bash_completes_commands_and_values() -> Result<()> {
     assert_eq!(complete("nodeport wait 30080 --for p")?, "programmed\n");
     Ok(())
 }
+
+#[test]
+fn the_plugin_completes_under_its_own_name() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for name in ["kubectl-nodeport", "kubectl_complete-nodeport"] {
+        std::os::unix::fs::symlink(tools::nodeport()?, folder.path().join(name))?;
+    }
+    let script = Command::new(folder.path().join("kubectl-nodeport"))
+        .args(["completions", "bash"])
+        .read()?;
+    let ask = r#"COMP_WORDS=(kubectl-nodeport wait 30080 --for p); COMP_CWORD=4
+        $(complete -p kubectl-nodeport | grep -o '_kubectl[^ ]*') kubectl-nodeport p --for; echo "${COMPREPLY[@]}""#;
+    assert_eq!(
+        Command::new("bash").feed(&format!("{script}\n{ask}\n"))?,
+        "programmed\n"
+    );
+
+    let mut kubectl = Command::new(tools::require("kubectl")?);
+    kubectl
+        .env("PATH", folder.path())
+        .env("HOME", folder.path())
+        .env_remove("KUBECONFIG");
+    let offered = kubectl
+        .args(["__complete", "nodeport", "flows", "--state", "un"])
+        .read()?;
+    assert_eq!(offered, "unanswered\n:4\n");
+    Ok(())
+}

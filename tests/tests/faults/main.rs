@@ -7,6 +7,7 @@ mod churn;
 mod crowd;
 mod datagrams;
 mod expiry;
+mod failover;
 mod fallback;
 mod flood;
 mod gateway;

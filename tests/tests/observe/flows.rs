@@ -63,7 +63,7 @@ fn each_flow_is_listed_once_as_its_backend_sees_it() -> Result<()> {
     assert_eq!(rig.dial(Protocol::Udp, empty).ask()?, Outcome::Refused);
     assert_eq!(column(&flows_to(&rig, empty)?, "state"), ["refused"]);
     assert_has(
-        rig.agent.command(&["flows"])?.read()?,
+        rig.agent.command(&["flows", "-o", "wide"])?.read()?,
         &["SEEN AS", "loopback", "refused"],
     );
 

@@ -55,6 +55,17 @@ pub fn finish(command: &mut Command) -> Result<(i32, String)> {
     Ok((output.status.code().context("killed by a signal")?, printed))
 }
 
+/// Waits until `explain` reaches this verdict, and returns it.
+pub fn verdict(rig: &Rig, port: u16, state: &str) -> Result<Value> {
+    eventually(&format!("port {port} is {state}"), || {
+        let run = rig.ask(&format!("explain {port} -o json"))?;
+        let verdict = run.json()["verdict"].take();
+        anyhow::ensure!(verdict["state"] == state, "{verdict}");
+        assert_eq!(run.status, i32::from(state == "failing"), "{run:?}");
+        Ok(verdict)
+    })
+}
+
 pub fn rows(array: &Value) -> &[Value] {
     array
         .as_array()

@@ -110,3 +110,26 @@ fn trace_and_status_see_xdp() -> Result<()> {
     assert_has(&rig.wait_for_findings(&[])?["interfaces"], &["native"]);
     Ok(())
 }
+
+#[test]
+fn trace_can_show_only_what_is_turned_away() -> Result<()> {
+    let rig = running(&[])?;
+    let (live, empty) = (rig.serve([rig.remote_pod()])?, rig.serve([])?);
+    let local = Service::new("local", rig.fresh_node_port())
+        .local_policy()
+        .pods([rig.remote_pod()]);
+    rig.cluster().apply(&local)?;
+    rig.ask(&format!("wait {} --for programmed", local.node_port))?
+        .expect(0, &[])?;
+    let tracer = start(&rig, &["--drops"])?;
+    for port in [live, empty, local.node_port] {
+        rig.dial(Protocol::Tcp, port).briefly().ask()?;
+    }
+    wait_for_line(|| tracer.log(), "dropped [no_local_backend]")?;
+    let log = tracer.log()?;
+    assert!(
+        log.contains("refused [no_backend]") && !log.contains(&format!(":{live}")),
+        "{log}"
+    );
+    Ok(())
+}

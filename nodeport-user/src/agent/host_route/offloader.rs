@@ -262,6 +262,6 @@ fn half(to: Tuple, direction: Direction, record: &HostFlow) -> Flow {
         closed: false,
         internal: record.internal,
         sent: Sent::Nothing,
-        reserved: 0,
+        was_refused: false,
     }
 }

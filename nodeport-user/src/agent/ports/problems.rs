@@ -49,7 +49,11 @@ impl Ledger {
     }
 }
 
-fn problem(key: ServiceKey, service: Option<(&str, &str)>, cause: String) -> PortProblem {
+pub(crate) fn problem(
+    key: ServiceKey,
+    service: Option<(&str, &str)>,
+    cause: String,
+) -> PortProblem {
     PortProblem {
         node_port: key.node_port,
         protocol: key.protocol.name().to_owned(),

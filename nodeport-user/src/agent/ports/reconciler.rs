@@ -17,7 +17,7 @@ use super::{
 use crate::{
     agent::{
         host_route::{keeper::Orders, stale_flows::ChangedPorts},
-        serve::health::HealthChecks,
+        serve::{directory::Directory, health::HealthChecks},
         source::Knowledge,
     },
     cluster::services::catalog::{Affected, Catalog, Change, Wanted},
@@ -43,6 +43,7 @@ pub(crate) struct Reconciler {
     pub writer: Option<Writer>,
     pub host_route: Option<HostRoute>,
     pub(crate) deferred: Deferred,
+    directory: Arc<Directory>,
     affected: Affected,
     /// Ports from before this agent that no known object has claimed yet.
     inherited: BTreeSet<ServiceKey>,
@@ -51,9 +52,10 @@ pub(crate) struct Reconciler {
 }
 
 impl Reconciler {
-    pub(crate) fn new(catalog: Catalog) -> Self {
+    pub(crate) fn new(catalog: Catalog, directory: Arc<Directory>) -> Self {
         Self {
             catalog,
+            directory,
             knowledge: Knowledge::Incomplete,
             problems: Problems::default(),
             health_checks: HealthChecks::default(),
@@ -124,6 +126,7 @@ impl Reconciler {
     /// Tells whether any port was written.
     pub(crate) fn update(&mut self, changes: Vec<Change>, knowledge: Knowledge) -> bool {
         for change in changes {
+            self.directory.follow(&change);
             self.catalog.apply(change, &mut self.affected);
         }
         // Before that, the agent must not look ready while a port waits.
@@ -224,6 +227,8 @@ impl Reconciler {
             let (protocol, family) = (key.protocol.name(), key.family.name());
             tracing::debug!(port = key.node_port, protocol, family, "written");
         }
+        let owner = self.catalog.owner_of(key).map(|(name, _)| name.clone());
+        (self.directory).set_lack(key, owner.zip(self.catalog.lack(key, &wanted)));
         self.problems.note_write(key, &wanted, error);
         self.problems.note_claims(key, &wanted, &self.catalog);
     }

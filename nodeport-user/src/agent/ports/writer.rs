@@ -20,7 +20,7 @@ use crate::{
         objects::Name,
         selection,
     },
-    dataplane::{clock, maps::Maps, ports, text::to_field},
+    dataplane::{clock, maps::Maps, outcomes::OutcomeMaps, ports, text::to_field},
 };
 
 /// How long `explain` can tell who last had a port: longer than the allocator takes to repair a leak.
@@ -41,6 +41,7 @@ pub struct Writer {
     last_revision: u32,
     losses: u64,
     interest: Interest,
+    outcomes: Option<OutcomeMaps>,
 }
 
 impl Installed {
@@ -90,8 +91,17 @@ impl Writer {
             last_revision,
             losses: 0,
             interest: Interest::adopt(&maps.interest)?,
+            outcomes: None,
             maps,
         })
+    }
+
+    /// Has it start a new port's outcomes from zero, and forget those of a backend that leaves.
+    pub(crate) fn keeping(self, outcomes: OutcomeMaps) -> Self {
+        Self {
+            outcomes: Some(outcomes),
+            ..self
+        }
     }
 
     /// Reads the ports that have not been written since, and removes what a kill left behind.
@@ -226,6 +236,7 @@ impl Writer {
                 .front()
                 .with_context(|| format!("the services map is full ({MAX_FRONTENDS} entries)"))?;
             self.maps.counters.insert(&slot, &Counters::default())?;
+            (self.outcomes.iter()).try_for_each(|maps| maps.reset(slot))?;
             port.service.frontend.slot = slot;
         }
         port.service.frontend.revision = self.next_revision();
@@ -302,12 +313,26 @@ impl Writer {
 
     fn discard(&mut self, key: ServiceKey, old: &Installed, frees_slot: bool) -> Result<()> {
         old.bits(key).for_each(|bit| self.interest.release(bit));
-        let new = self
-            .installed
-            .get(&key)
-            .filter(|new| new.service.frontend.policy == old.service.frontend.policy);
+        let (slot, policy) = (old.service.frontend.slot, old.service.frontend.policy);
+        let new = self.installed.get(&key);
         let kept: HashSet<_> = new.iter().flat_map(|new| &new.backends).collect();
-        self.losses += u64::from(old.backends.iter().any(|backend| !kept.contains(backend)));
+        let lost = || {
+            old.backends
+                .iter()
+                .filter(|backend| !kept.contains(backend))
+        };
+        let has_new_policy = new.is_some_and(|new| new.service.frontend.policy != policy);
+        self.losses +=
+            u64::from(lost().next().is_some() || (has_new_policy && !old.backends.is_empty()));
+        if let Some(maps) = &self.outcomes
+            && maps
+                .port_outcomes
+                .get(&slot)?
+                .is_some_and(|port| port.flows.opened > 0)
+        {
+            let dialled = WirePort::new(key.node_port);
+            lost().try_for_each(|backend| maps.forget(&BackendId::new(slot, dialled, backend)))?;
+        }
         if frees_slot {
             self.free_slots.push_back(old.service.frontend.slot);
         }

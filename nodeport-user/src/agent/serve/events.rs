@@ -26,6 +26,7 @@ use crate::{
 
 const COMPONENT: &str = "nodeport";
 const COLLISION: &str = "NodePortCollision";
+const PASSED_OVER: &str = "NodePortBackendPassedOver";
 const PERIOD: Duration = Duration::from_secs(1);
 /// A hostNetwork pod listens a moment before its Service lists it.
 const COLLISION_GRACE: Duration = Duration::from_secs(3);
@@ -81,7 +82,16 @@ impl Announcer {
     }
 
     async fn announce(&mut self, state: &AgentState) {
-        let (current, now) = (problems_of_services(state), Instant::now());
+        let (mut current, now) = (problems_of_services(state), Instant::now());
+        current.extend(
+            self.shared
+                .lock()
+                .passed_over
+                .iter()
+                .filter_map(|(backend, problem)| {
+                    about_port(PASSED_OVER, problem, &format!(" {backend}"))
+                }),
+        );
         self.progress.retain(|subject, progress| {
             let lasts = current.contains_key(subject);
             if !lasts && progress.is_logged {
@@ -121,8 +131,9 @@ impl Announcer {
                 self.shared.instruments.event_errors.inc();
                 if !self.is_failing {
                     tracing::warn!(
-                        "cannot create an Event, and will retry: {}",
-                        printable(&error.to_string())
+                        "cannot create an Event at {}, and will retry: {}",
+                        state.source,
+                        printable(&error.root_cause().to_string())
                     );
                 }
             }
@@ -165,23 +176,26 @@ fn problems_of_services(state: &AgentState) -> BTreeMap<Subject, String> {
         };
         (subject, collision.to_string())
     });
-    let of_port = |(kind, problem): (Kind, &PortProblem)| {
-        let reason = reason_for(kind)?;
-        let detail = format!("port {}", problem.node_port);
-        let message = format!("{detail}: {}", problem.cause);
-        let (service, uid) = (problem.service.clone()?, problem.uid.clone());
-        Some((
-            Subject {
-                reason,
-                service,
-                uid,
-                detail,
-            },
-            message,
-        ))
-    };
     let problems = state.port_problems();
-    collisions.chain(problems.filter_map(of_port)).collect()
+    let of_ports =
+        problems.filter_map(|(kind, problem)| about_port(reason_for(kind)?, problem, ""));
+    collisions.chain(of_ports).collect()
+}
+
+/// `distinction` tells it from the port's other problems of that reason.
+fn about_port(
+    reason: &'static str,
+    problem: &PortProblem,
+    distinction: &str,
+) -> Option<(Subject, String)> {
+    let port = format!("port {}", problem.node_port);
+    let subject = Subject {
+        reason,
+        service: problem.service.clone()?,
+        uid: problem.uid.clone(),
+        detail: format!("{port}{distinction}"),
+    };
+    Some((subject, format!("{port}: {}", problem.cause)))
 }
 
 /// `None` for a kind that raises no Event.

@@ -1,5 +1,6 @@
 //! What the agent tells others: health, metrics, its state and Events.
 
+pub(crate) mod directory;
 pub(crate) mod endpoints;
 pub(crate) mod events;
 pub(crate) mod health;

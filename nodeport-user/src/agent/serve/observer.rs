@@ -2,6 +2,7 @@
 //! delays a write to the maps.
 
 use std::{
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,13 +15,13 @@ use tokio::{
 
 use super::{endpoints::Endpoints, events::Announcer, state_socket};
 use crate::{
-    agent::{options::Options, shared_state::SharedState, threads::Threads},
+    agent::{failover::Failover, options::Options, shared_state::SharedState, threads::Threads},
     config::Common,
-    dataplane::{maps::Maps, pins::Pins},
+    dataplane::{maps::Maps, outcomes::OutcomeMaps, pins::Pins},
     host::firewall,
     report::{
         collisions::{self, Overlap},
-        state,
+        directory, state,
     },
 };
 
@@ -41,14 +42,23 @@ pub(crate) fn start(
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let listener = {
+    let listen = |path: PathBuf, loss: &str| {
         let _inside = runtime.enter();
-        state_socket::listen(&state::socket_path(&common.run_dir))
-            .inspect_err(|error| {
-                tracing::warn!("`nodeport status` will not find this agent: {error:#}")
-            })
+        let listener = state_socket::listen(&path);
+        listener
+            .inspect_err(|error| tracing::warn!("{loss}: {error:#}"))
             .ok()
     };
+    let listener = listen(
+        state::socket_path(&common.run_dir),
+        "`nodeport status` will not find this agent",
+    );
+    let directory = listen(
+        directory::socket_path(&common.run_dir),
+        "the commands will name no pods",
+    );
+    let outcomes = OutcomeMaps::open(&Pins::new(&common.pin_dir))?;
+    let failover = Failover::new(maps.clone(), outcomes, shared.clone());
     let endpoints = Endpoints::new(
         shared.clone(),
         Pins::new(&common.pin_dir),
@@ -65,6 +75,12 @@ pub(crate) fn start(
             loop {
                 let asker = state_socket::next_asker(listener.as_ref()).await;
                 state_socket::answer(asker, shared.state());
+            }
+        };
+        let tell_names = async {
+            loop {
+                let asker = state_socket::next_asker(directory.as_ref()).await;
+                state_socket::answer(asker, shared.directory.listing(|_| true));
             }
         };
         let find_kube_proxy = async {
@@ -89,6 +105,8 @@ pub(crate) fn start(
         tokio::join!(
             endpoints.serve(address),
             answer,
+            tell_names,
+            failover.run(),
             find_kube_proxy,
             find_collisions(&shared, maps),
             announcer.run(),

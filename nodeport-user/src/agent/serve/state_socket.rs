@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::{
     io::AsyncWriteExt,
@@ -15,7 +16,6 @@ use tokio::{
 };
 
 use super::http::ACCEPT_PAUSE;
-use crate::report::state::AgentState;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -53,9 +53,11 @@ pub(crate) async fn next_asker(listener: Option<&UnixListener>) -> UnixStream {
 }
 
 /// Returns at once, so that no asker can hold up the caller.
-pub(crate) fn answer(mut asker: UnixStream, state: AgentState) {
+pub(crate) fn answer(mut asker: UnixStream, state: impl Serialize + Send + 'static) {
     tokio::spawn(async move {
-        if let Ok(json) = serde_json::to_vec(&state) {
+        let json = serde_json::to_vec(&state);
+        drop(state);
+        if let Ok(json) = json {
             let _ = tokio::time::timeout(ANSWER_TIMEOUT, asker.write_all(&json)).await;
         }
     });

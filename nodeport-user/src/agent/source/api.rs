@@ -24,7 +24,7 @@ use serde::de::DeserializeOwned;
 use super::{Knowledge, Update, Viewpoint};
 use crate::{
     cluster::{
-        client::no_such_node,
+        client::{cause_of, no_such_node},
         services::{
             catalog::Change,
             objects::{Name, Service, Slice},
@@ -232,8 +232,9 @@ fn observe<K: Resource<DynamicType = ()>, T>(
             }
             Ok(Event::InitDone) => Some(Observed::All(std::mem::take(&mut listed))),
             Err(error) => Some(Observed::Failed(format!(
-                "watching {}: {error}",
-                K::plural(&())
+                "watching {}: {}",
+                K::plural(&()),
+                cause_of(&error)
             ))),
         })
     })

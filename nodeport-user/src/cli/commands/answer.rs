@@ -6,7 +6,7 @@ use crate::{
     cli::output,
     config::Common,
     inspect::{
-        Outcome,
+        Outcome, bugreport,
         remote::question::{OTHER_VERSION, Question},
         survey::node::NodeView,
         wait::unbound,
@@ -22,6 +22,7 @@ pub async fn run(common: &Common, question: &str) -> Result<Outcome> {
         Question::Unbound(port, timeout) => {
             serde_json::to_string(&unbound::wait_here(port, timeout).await?)
         }
+        Question::Bugreport => serde_json::to_string(&bugreport::gather(common).await),
     };
     output::print(output::escape_json(&json?) + "\n")?;
     Ok(Outcome::Fine)

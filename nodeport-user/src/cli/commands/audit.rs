@@ -28,7 +28,7 @@ pub struct Args {
 pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let survey = Survey::take(common, &args.survey, None).await;
     let audit = Audit::of(&survey);
-    args.output.print(&audit, ToString::to_string)?;
+    args.output.show(&audit)?;
     audit.require_services()?;
     survey.require_chosen_nodes()?;
     Ok(Outcome::finding_if(audit.fails(args.strict)))

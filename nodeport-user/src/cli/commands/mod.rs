@@ -2,6 +2,7 @@
 
 pub(crate) mod answer;
 pub(crate) mod audit;
+pub(crate) mod bugreport;
 pub(crate) mod bypass;
 pub(crate) mod check;
 pub(crate) mod explain;
@@ -12,6 +13,7 @@ pub(crate) mod preflight;
 pub(crate) mod probe;
 pub(crate) mod reclaim;
 pub(crate) mod status;
+pub(crate) mod top;
 pub(crate) mod trace;
 pub(crate) mod uninstall;
 pub(crate) mod wait;

@@ -1,13 +1,14 @@
 //! `nodeport preflight`: can this node run the agent, and what would change?
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1 as core;
-use kube::{Api, api::ListParams};
+use kube::api::ListParams;
 
 use crate::{
-    cli::output::FormatFlag,
+    cli::{
+        output::{Format, FormatFlag},
+        relay::Relayed,
+    },
     cluster::{allocation::PortRange, client::no_such_node},
     config::Common,
     dataplane::pins::Pins,
@@ -17,8 +18,6 @@ use crate::{
         preflight::{Grade, Preflight},
     },
 };
-
-const API_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -46,6 +45,23 @@ pub struct Args {
     output: FormatFlag,
 }
 
+/// The pod's environment has its agent's flags, so only those that were changed are passed on.
+impl Relayed for Args {
+    fn words(&self) -> Vec<String> {
+        let mut words = vec![
+            "preflight".to_owned(),
+            format!("--node-port-range={}", self.node_port_range),
+        ];
+        words.extend(self.strict.then(|| "--strict".to_owned()));
+        words.extend(self.network.changed_flags());
+        words
+    }
+
+    fn format(&self) -> Option<Format> {
+        Some(self.output.format)
+    }
+}
+
 pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let mut preflight = Preflight::default();
     let pins = Pins::new(&common.pin_dir);
@@ -60,7 +76,7 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
         .check_network(&pins, &args.network, &node.unwrap_or_default())
         .await?;
     preflight.check_ports(args.node_port_range);
-    args.output.print(&preflight, Preflight::to_string)?;
+    args.output.show(&preflight)?;
     let tolerated = if args.strict {
         Grade::Ok
     } else {
@@ -74,13 +90,13 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
 }
 
 async fn read_node(common: &Common, name: &str) -> Result<Node> {
-    let nodes = Api::<core::Node>::all(common.client().await?);
     // The agent's role may list Nodes, but not get one.
     let only_this = ListParams::default().fields(&format!("metadata.name={name}"));
-    let answer = tokio::time::timeout(API_TIMEOUT, nodes.list(&only_this)).await;
-    let listed = answer
-        .context("the API server did not answer")?
-        .context("cannot read the Node")?;
-    let node = listed.items.into_iter().next();
+    let listed = common
+        .cluster()
+        .await?
+        .list::<core::Node>("nodes", None, only_this)
+        .await;
+    let node = listed.context("cannot read the Node")?.into_iter().next();
     node.map(Node::new).ok_or_else(|| no_such_node(name))
 }

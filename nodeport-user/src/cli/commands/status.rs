@@ -29,6 +29,6 @@ impl Relayed for Args {
 
 pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let status = Status::gather(common).await?;
-    args.output.print(&status, Status::to_string)?;
+    args.output.show(&status)?;
     Ok(Outcome::finding_if(!status.findings.is_empty()))
 }

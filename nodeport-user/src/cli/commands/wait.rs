@@ -14,7 +14,7 @@ use crate::{
         remote::NodeFlags,
         wait::{Progress, State, free, maps::Goal, nodes},
     },
-    text::printable,
+    text::{age, printable},
 };
 
 #[derive(Debug, clap::Args)]
@@ -77,7 +77,18 @@ struct NodeResult {
     progress: Progress,
 }
 
-fn parse_service(text: &str) -> Result<String, String> {
+impl Args {
+    pub(crate) fn activity(&self) -> String {
+        let condition = format!("{:?}", self.condition).to_lowercase();
+        format!(
+            "waiting up to {} until port {} is {condition}",
+            age(self.timeout),
+            self.port
+        )
+    }
+}
+
+pub(super) fn parse_service(text: &str) -> Result<String, String> {
     for part in text.splitn(2, '/') {
         parse_label(part).map_err(|error| error.to_string())?;
     }

@@ -8,6 +8,7 @@ use std::{
 use nodeport_common::{ServiceKey, TrafficPolicy};
 
 use super::{
+    lack::Lack,
     objects::{Name, Service, Slice},
     selection::{self, Selection},
 };
@@ -209,10 +210,7 @@ impl Catalog {
         let Some((name, service)) = self.owner_of(key) else {
             return Wanted::Unclaimed;
         };
-        let port = service
-            .ports
-            .iter()
-            .find(|port| port.number == key.node_port && port.protocol == key.protocol);
+        let port = service.port(key);
         let Some(port) = port.filter(|_| service.is_ours && !self.is_reserved(key.node_port))
         else {
             return Wanted::LeftAlone {
@@ -229,6 +227,16 @@ impl Catalog {
             masquerades_always: service.masquerades_always(),
             backends: selection::select(slices, port, key.family, service.policy, zone),
         })
+    }
+
+    /// `wanted` is what [`Self::wanted`] says of the key.
+    pub(crate) fn lack(&self, key: ServiceKey, wanted: &Wanted) -> Option<Lack> {
+        let (name, service) = self.owner_of(key)?;
+        let Wanted::Served(frontend) = wanted else {
+            return (!service.is_ours && !service.has_other_proxy).then_some(Lack::OutsideSelector);
+        };
+        let (port, slices) = (service.port(key)?, self.slices_of(name, service));
+        Lack::of(service, port, key.family, slices, &frontend.backends)
     }
 
     /// Those of a port that we serve, with the endpoints that are not ready yet.

@@ -1,6 +1,7 @@
 //! From Services and EndpointSlices to what each port should do. Pure.
 
 pub(crate) mod catalog;
+pub(crate) mod lack;
 pub(crate) mod objects;
 pub(crate) mod selection;
 pub(crate) mod selector;

@@ -7,6 +7,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use nodeport_common::{Family, Protocol, ServiceKey, TrafficPolicy};
+use serde::{Deserialize, Serialize};
 
 use super::selector::LabelSelector;
 use crate::host::node::Node;
@@ -68,6 +69,9 @@ pub struct Service {
     pub health_check_port: Option<u16>,
     /// The value of its masquerade annotation.
     pub masquerade: Option<Box<str>>,
+    /// Which pods it is for, as kubectl's `-l` writes that.
+    pub(crate) pod_selector: Option<Box<str>>,
+    pub(crate) has_other_proxy: bool,
 }
 
 /// A node port of a Service, or a target port of a slice.
@@ -86,6 +90,28 @@ pub struct Slice {
     pub family: Family,
     pub ports: Vec<Port>,
     pub endpoints: Vec<Endpoint>,
+    /// Shared with the thread that tells them to the commands.
+    pub(crate) pods: Arc<[Pod]>,
+}
+
+/// The names behind an endpoint's address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pod {
+    pub address: IpAddr,
+    pub name: Option<Box<str>>,
+    pub node: Option<Box<str>>,
+}
+
+impl Pod {
+    fn of(endpoint: &discovery::Endpoint) -> Option<Self> {
+        let target = endpoint.target_ref.as_ref();
+        let pod = target.filter(|target| target.kind.as_deref() == Some("Pod"));
+        Some(Self {
+            address: endpoint.addresses.first()?.parse().ok()?,
+            name: pod.and_then(|pod| pod.name.as_deref()).map(Into::into),
+            node: endpoint.node_name.as_deref().map(Into::into),
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -147,6 +173,14 @@ impl Service {
                 .creation_timestamp
                 .map_or(0, |time| time.0.as_second()),
             is_ours: !labels.contains_key(OTHER_PROXY_LABEL) && selector.matches(&labels),
+            has_other_proxy: labels.contains_key(OTHER_PROXY_LABEL),
+            pod_selector: spec
+                .selector
+                .filter(|pairs| !pairs.is_empty())
+                .map(|pairs| {
+                    let pairs = pairs.iter().map(|(key, value)| format!("{key}={value}"));
+                    pairs.collect::<Vec<_>>().join(",").into()
+                }),
             families,
             ports: compact(spec.ports.unwrap_or_default(), |port| {
                 Port::new(port.name, port.protocol.as_deref(), port.node_port)
@@ -178,6 +212,11 @@ impl Service {
         Some(format!(
             "the annotation {MASQUERADE_ANNOTATION} is ignored: it is {value:?}, and can only be \"always\""
         ))
+    }
+
+    pub(crate) fn port(&self, key: ServiceKey) -> Option<&Port> {
+        let mut ports = self.ports.iter();
+        ports.find(|port| port.number == key.node_port && port.protocol == key.protocol)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = ServiceKey> {
@@ -234,6 +273,7 @@ impl Slice {
             ports: compact(slice.ports.unwrap_or_default(), |port| {
                 Port::new(port.name, port.protocol.as_deref(), port.port)
             }),
+            pods: slice.endpoints.iter().filter_map(Pod::of).collect(),
             endpoints: compact(slice.endpoints, |endpoint| {
                 Endpoint::new(endpoint, family, node_name)
             }),

@@ -11,6 +11,8 @@ use super::{
 };
 use crate::host::snapshot::{Device, Kind};
 
+pub(crate) const MAY_DROP: &str = "drop or reject them";
+
 /// Nothing in it means that the host is indifferent to the flow.
 #[derive(Default)]
 pub(crate) struct Concerns {
@@ -26,7 +28,7 @@ pub(crate) struct Concerns {
 impl Encounter {
     pub(super) fn describe(&self) -> String {
         let deed = match &self.action {
-            Action::Drop => "drop or reject them",
+            Action::Drop => MAY_DROP,
             Action::Translate => "translate them",
             Action::SetMark => "mark them",
             Action::SetPriority => "set their priority",

@@ -18,7 +18,12 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use self::ruleset::{Action, Hook, Step};
 use super::{kube_proxy, nft, raw_netlink::Channel, sockets};
 
-pub(crate) use self::{indifference::Concerns, ruleset::Ruleset, walk::Traffic, watch::Watch};
+pub(crate) use self::{
+    indifference::{Concerns, MAY_DROP},
+    ruleset::Ruleset,
+    walk::Traffic,
+    watch::Watch,
+};
 
 pub(crate) type Ports = RangeInclusive<u16>;
 

@@ -1,6 +1,9 @@
 //! The host's rules in one form, whichever back end has them.
 
-use std::{collections::HashMap, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::RangeInclusive,
+};
 
 use nodeport_common::Family;
 
@@ -11,6 +14,33 @@ pub(crate) struct Ruleset {
     pub(super) tables: Vec<Table>,
     /// kube-proxy runs in its nftables mode, whose table is not among them.
     pub(super) has_kube_proxy_table: bool,
+}
+
+impl Ruleset {
+    /// A line for each base chain and each rule, as they were understood.
+    pub(crate) fn dump(&self) -> String {
+        let mut lines = vec![format!(
+            "kube-proxy's table: {}\n",
+            self.has_kube_proxy_table
+        )];
+        for Table {
+            title,
+            bases,
+            chains,
+            ..
+        } in &self.tables
+        {
+            lines.extend(bases.iter().map(|base| format!("{title} {base:?}\n")));
+            for (name, rules) in BTreeMap::from_iter(chains) {
+                lines.extend(
+                    rules
+                        .iter()
+                        .map(|rule| format!("{title} {name}, {}: {:?}\n", rule.label, rule.steps)),
+                );
+            }
+        }
+        lines.concat()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

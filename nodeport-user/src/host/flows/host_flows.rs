@@ -21,8 +21,7 @@ pub(super) fn for_each(
     let is_wanted =
         |key: &Tuple| node_port.is_none_or(|port| port == key.destination_port.number());
     // Conntrack keeps nothing of a flow that was refused, or that a rule dropped.
-    let is_unanswered =
-        |record: &HostFlow| record.is_refused() || record.reply_arrival == NO_DEVICE;
+    let is_unanswered = |record: &HostFlow| record.is_refused() || !record.is_answered();
     let mut listed = HashSet::new();
     if maps.has_table()? {
         let mut conntrack = Conntrack::open().context("cannot ask conntrack")?;
@@ -70,9 +69,11 @@ fn of_record(key: &Tuple, record: Option<HostFlow>) -> TrackedFlow {
         translated_source: None,
         route: route_name(Route::Stack),
         state: match record {
-            _ if backend.is_none() => FlowState::Refused,
+            Some(record) if record.is_refused() => FlowState::Refused,
+            Some(record) if record.reply_arrival == ONLY_REFUSALS => FlowState::Refused,
             Some(record) if record.is_closed() => FlowState::Closed,
-            _ => FlowState::Opening,
+            Some(record) => FlowState::of_silence(key.protocol, record.created),
+            None => FlowState::Opening,
         },
         age_seconds: seconds_since(|record| record.created),
         idle_seconds: seconds_since(|record| record.seen),
@@ -82,16 +83,17 @@ fn of_record(key: &Tuple, record: Option<HostFlow>) -> TrackedFlow {
 
 fn of_entry(entry: &Entry, record: Option<HostFlow>) -> TrackedFlow {
     let source = entry.reply.destination_socket();
+    let recorded = of_record(&entry.original, record);
     TrackedFlow {
         backend: Some(entry.reply.source_socket()),
         translated_source: (source != entry.original.source_socket()).then_some(source),
         state: match entry.progress {
-            Progress::Opening => FlowState::Opening,
+            Progress::Opening => recorded.state,
             Progress::Answered => FlowState::Answered,
             Progress::Established => FlowState::Established,
             Progress::HalfClosed => FlowState::HalfClosed,
             Progress::Closed => FlowState::Closed,
         },
-        ..of_record(&entry.original, record)
+        ..recorded
     }
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::dataplane::{
     clock, flow_table::AllFlows, host_route::HostMaps, maps::Maps, offloads::OffloadMaps,
-    pins::Pins, route::route_name,
+    pins::Pins, ports, route::route_name,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -23,7 +23,7 @@ pub struct TrackedFlow {
     pub client: SocketAddr,
     /// What the client dialled.
     pub node_address: SocketAddr,
-    /// `None` for a refused flow.
+    /// `None` for a flow that this node refused.
     pub backend: Option<SocketAddr>,
     /// What the backend sees as its client, where that differs.
     pub translated_source: Option<SocketAddr>,
@@ -36,7 +36,7 @@ pub struct TrackedFlow {
     pub offloaded: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(into = "&str")]
 pub enum FlowState {
     Opening,
@@ -44,7 +44,17 @@ pub enum FlowState {
     Established,
     HalfClosed,
     Closed,
+    /// By this node, or by the backend in place of a first answer.
     Refused,
+    /// A connection whose first packet has had no answer in time.
+    Unanswered,
+}
+
+impl TrackedFlow {
+    /// As `list` labels the port.
+    pub(crate) fn port_label(&self) -> String {
+        ports::label_of(self.node_port, self.protocol, self.family)
+    }
 }
 
 impl FlowState {
@@ -56,12 +66,21 @@ impl FlowState {
             Self::HalfClosed => "half-closed",
             Self::Closed => "closed",
             Self::Refused => "refused",
+            Self::Unanswered => "unanswered",
         }
     }
 
     /// Whether it may still carry data.
     pub fn is_open(self) -> bool {
-        !matches!(self, Self::Closed | Self::Refused)
+        !matches!(self, Self::Closed | Self::Refused | Self::Unanswered)
+    }
+
+    /// Of a flow that has had nothing back. UDP need not be answered.
+    fn of_silence(protocol: Protocol, opened: Tick) -> Self {
+        match protocol == Protocol::UDP || clock::now().is_within(ANSWER_PATIENCE, opened) {
+            true => Self::Opening,
+            false => Self::Unanswered,
+        }
     }
 }
 
@@ -155,12 +174,12 @@ fn describe(from: &Tuple, to: &Tuple, [request, reply]: [Flow; 2]) -> TrackedFlo
         translated_source: None,
         route: route_name(request.route),
         state: match () {
-            () if backend.is_none() => FlowState::Refused,
+            () if backend.is_none() || reply.was_refused => FlowState::Refused,
             () if request.closed || reply.closed => FlowState::Closed,
             () if has(State::Finished) => FlowState::HalfClosed,
             () if has(State::Established) => FlowState::Established,
             () if has(State::Answered) => FlowState::Answered,
-            () => FlowState::Opening,
+            () => FlowState::of_silence(from.protocol, request.created),
         },
         age_seconds: seconds_since(request.created),
         idle_seconds: seconds_since(request.checked).min(seconds_since(reply.checked)),

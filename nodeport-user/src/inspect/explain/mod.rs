@@ -1,5 +1,6 @@
 //! Everything that holds or held one port.
 
+mod failing;
 mod text;
 mod verdict;
 
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     cluster::allocation::{Claims, HostPort, KnownRange, Owner, Probe},
-    report::finding::Finding,
+    report::finding::{Finding, Kind},
 };
 
 #[derive(Serialize)]
@@ -34,7 +35,9 @@ pub struct Explanation<'a> {
 
 impl<'a> Explanation<'a> {
     pub fn of(survey: &'a Survey, port: u16) -> Self {
-        let findings = survey.risks(Some(port));
+        let (failing, of_traffic) = failing::find(port, &survey.nodes);
+        let mut findings = survey.risks(Some(port));
+        findings.extend(of_traffic);
         let on_port = survey.host_ports().filter(|declared| declared.port == port);
         Self {
             port,
@@ -47,14 +50,15 @@ impl<'a> Explanation<'a> {
                 .filter(|&probe| *probe == Probe::Taken || !survey.range.rules_out(port)),
             host_ports: survey.pods.map(|_| on_port.collect()),
             nodes: &survey.nodes,
-            verdict: Verdict::reach(survey, port, &findings),
+            verdict: Verdict::reach(survey, port, &findings, failing),
             findings,
         }
     }
 
     /// Fails if too little was in reach to say anything.
     pub fn has_finding(&self) -> Result<bool> {
-        let has_finding = !self.findings.is_empty();
+        // Its clients are served, as they would be if the backend were gone.
+        let has_finding = (self.findings.iter()).any(|finding| finding.kind != Kind::PassedOver);
         ensure!(
             has_finding || self.verdict.state != State::Unknown,
             "whether port {} is free is unknown",

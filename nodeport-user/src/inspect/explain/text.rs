@@ -6,13 +6,14 @@ use super::Explanation;
 use crate::{
     cluster::allocation::{HostPort, Origin, Owner, Probe},
     inspect::{
+        failure::evidence::Evidence,
         survey::{
             listeners::SocketsView,
             node::{Entry, MapsView},
         },
         view::View,
     },
-    text::{age, counted, printable},
+    text::{age, counted, printable, size, some_of},
 };
 
 const LABEL_WIDTH: usize = 11;
@@ -36,6 +37,9 @@ impl fmt::Display for Explanation<'_> {
         for node in self.nodes {
             writeln!(f, "\nOn {}", printable(&node.place()))?;
             view(f, "Maps", node.view.maps.map(maps))?;
+            if !node.view.entries().is_empty() {
+                view(f, "Flows", node.view.traffic.map(flows))?;
+            }
             view(f, "Sockets", node.view.sockets.map(sockets))?;
             if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.view.agent) {
                 section(f, "Agent", std::slice::from_ref(reason))?;
@@ -50,7 +54,16 @@ impl fmt::Display for Explanation<'_> {
                 writeln!(f, "{finding}")?;
             }
         }
-        section(f, "Verdict", std::slice::from_ref(&self.verdict.message))?;
+        let verdict = &self.verdict;
+        section(
+            f,
+            "Verdict",
+            std::slice::from_ref(verdict.headline.as_ref().unwrap_or(&verdict.message)),
+        )?;
+        if let Some(failure) = &verdict.failure {
+            section(f, "Seen", &failure.seen)?;
+            section(f, "Inferred", std::slice::from_ref(&failure.cause))?;
+        }
         section(f, "Next", std::slice::from_ref(&self.verdict.next))
     }
 }
@@ -192,15 +205,9 @@ fn maps(maps: &MapsView) -> Vec<String> {
 }
 
 fn entry(entry: &Entry) -> [String; 2] {
-    let shown = entry.backends.iter().take(BACKENDS_SHOWN);
-    let shown = shown
-        .map(ToString::to_string)
-        .collect::<Vec<_>>()
-        .join(", ");
-    let backends = match entry.backends.len() {
-        0 => "no backends".to_owned(),
-        1..=BACKENDS_SHOWN => shown,
-        count => format!("{shown} and {} more", count - BACKENDS_SHOWN),
+    let backends = match entry.backends.is_empty() {
+        true => "no backends".to_owned(),
+        false => some_of(&entry.backends, BACKENDS_SHOWN),
     };
     [
         format!("{} for {} -> {backends}", entry.label(), entry.service),
@@ -209,9 +216,36 @@ fn entry(entry: &Entry) -> [String; 2] {
             entry.external_traffic_policy,
             counted(entry.flows as usize, "flow"),
             counted(entry.packets as usize, "packet"),
-            counted(entry.bytes as usize, "byte"),
+            size(entry.bytes),
         ),
     ]
+}
+
+/// Each backend that has had a flow, those in trouble first.
+fn flows(evidence: &Evidence) -> Vec<String> {
+    let mut lines = Vec::new();
+    for port in &evidence.ports {
+        let backends = port.health.backend_outcomes.iter();
+        let mut used: Vec<_> = backends
+            .filter(|backend| backend.outcomes.opened > 0)
+            .collect();
+        used.sort_by_key(|backend| backend.trouble.is_none() && !backend.passed_over);
+        for backend in used.iter().take(BACKENDS_SHOWN) {
+            let [name, outcomes] = backend.lines();
+            lines.extend([format!("{} -> {name}", port.label), outcomes]);
+        }
+        if used.len() > BACKENDS_SHOWN {
+            lines.push(format!(
+                "and {} more, which `list --port` shows",
+                used.len() - BACKENDS_SHOWN
+            ));
+        }
+        lines.extend(port.health.turned_away.iter().map(|turned| {
+            let packets = counted(turned.packets as usize, "first packet");
+            format!("{}: {packets} turned away as {}", port.label, turned.reason)
+        }));
+    }
+    lines
 }
 
 fn sockets(sockets: &SocketsView) -> Vec<String> {

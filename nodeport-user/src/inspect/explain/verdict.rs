@@ -2,10 +2,14 @@
 
 use serde::Serialize;
 
+use super::failing::{self, Failing};
 use crate::{
     cluster::allocation::Probe,
     config::invocation::program_name,
-    inspect::survey::{Survey, node::Entry},
+    inspect::{
+        failure::Failure,
+        survey::{Survey, node::Entry},
+    },
     report::finding::{Finding, Kind, Severity},
 };
 
@@ -14,6 +18,12 @@ pub(super) struct Verdict {
     pub state: State,
     pub message: String,
     pub next: String,
+    /// Of a failing port: what was seen, and what is inferred from it.
+    #[serde(flatten)]
+    pub failure: Option<Failure>,
+    /// The message, without those.
+    #[serde(skip)]
+    pub headline: Option<String>,
     /// The index of the finding that it is made of.
     #[serde(skip)]
     pub repeated_finding: Option<usize>,
@@ -30,6 +40,8 @@ pub(super) enum State {
     Leaked,
     Collision,
     Drift,
+    /// A Service has it, and its clients fail.
+    Failing,
     /// A process or a pod has it, and no Service.
     Host,
     /// A Service can have it, but not every other view was in reach.
@@ -39,22 +51,32 @@ pub(super) enum State {
 }
 
 /// The errors that are an answer in themselves, the most telling first.
-const TROUBLES: [(Kind, State); 5] = [
+const TROUBLES: [(Kind, State); 6] = [
     (Kind::Terminating, State::Terminating),
     (Kind::Leaked, State::Leaked),
     (Kind::Collision, State::Collision),
     (Kind::HostPort, State::Collision),
     (Kind::Drift, State::Drift),
+    (Kind::Failing, State::Failing),
 ];
 
 impl Verdict {
-    pub(super) fn reach(survey: &Survey, port: u16, findings: &[Finding]) -> Self {
+    pub(super) fn reach(
+        survey: &Survey,
+        port: u16,
+        findings: &[Finding],
+        failing: Option<Failing>,
+    ) -> Self {
         for (kind, state) in TROUBLES {
             let is_it =
                 |finding: &Finding| finding.kind == kind && finding.severity == Severity::Error;
             if let Some(index) = findings.iter().position(is_it) {
+                let failing = failing.filter(|_| state == State::Failing);
                 return Self {
                     state,
+                    headline: (failing.as_ref())
+                        .map(|failing| format!("Port {port} {}.", failing.predicate)),
+                    failure: failing.map(|failing| failing.failure),
                     message: findings[index].message.clone(),
                     next: findings[index].next.clone(),
                     repeated_finding: Some(index),
@@ -69,6 +91,8 @@ impl Verdict {
             state,
             message: format!("Port {port} {predicate}."),
             next,
+            failure: None,
+            headline: None,
             repeated_finding: None,
         }
     }
@@ -95,19 +119,31 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
                 && (has_none_anywhere || entry.external_traffic_policy != "Local")
         };
         return Some(match entries.find(|(_, entry)| lacks_backends(entry)) {
-            Some((node, entry)) => (
-                State::Held,
-                format!(
+            Some((node, entry)) => {
+                let lack = format!(
                     "{predicate}, which has no {} backends for {}",
                     entry.label(),
                     node.place()
-                ),
-                format!("Look at its selector and its pods' readiness: kubectl describe {target}"),
-            ),
-            None => (
-                State::Held,
+                );
+                match failing::foreseen(node) {
+                    Some(failure) => (
+                        State::Held,
+                        format!("{lack}: {}", failure.cause),
+                        failure.next,
+                    ),
+                    None => (
+                        State::Held,
+                        lack,
+                        format!(
+                            "Look at its selector and its pods' readiness: kubectl describe {target}"
+                        ),
+                    ),
+                }
+            }
+            None => held(
+                survey,
                 predicate,
-                format!("Use another port, or take it from that Service: kubectl edit {target}"),
+                format!("take it from that Service: kubectl edit {target}"),
             ),
         });
     }
@@ -117,10 +153,10 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
             entry.service,
             node.place()
         );
-        return Some((
-            State::Held,
+        return Some(held(
+            survey,
             predicate,
-            "Use another port, or take it from that Service.".to_owned(),
+            "take it from that Service.".to_owned(),
         ));
     }
     (survey.probes.get(&port) == Some(&Probe::Taken)).then(|| {
@@ -132,6 +168,24 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
                 .to_owned(),
         )
     })
+}
+
+/// The asker may want the number, or may have clients that fail.
+fn held(survey: &Survey, predicate: String, taking: String) -> Answer {
+    let to_have_it = format!("To have the number, {taking}");
+    match failing::activity(&survey.nodes) {
+        None => (
+            State::Held,
+            predicate,
+            format!("Use another port, or {taking}"),
+        ),
+        Some((activity, None)) => (State::Held, format!("{predicate}; {activity}"), to_have_it),
+        Some((activity, Some(next))) => (
+            State::Held,
+            format!("{predicate}; {activity}"),
+            format!("{next} {to_have_it}"),
+        ),
+    }
 }
 
 fn host(survey: &Survey, port: u16) -> Option<Answer> {

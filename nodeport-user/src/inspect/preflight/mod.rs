@@ -135,6 +135,10 @@ impl fmt::Display for Preflight {
             Grade::Warning => "This node can run nodeport; read the warnings first.",
             Grade::Failed => "This node cannot run nodeport as it is.",
         };
-        writeln!(out, "{checks}\n{interfaces}\n{verdict}")
+        for table in [checks, interfaces] {
+            fmt::Display::fmt(&table, out)?;
+            writeln!(out)?;
+        }
+        writeln!(out, "{verdict}")
     }
 }

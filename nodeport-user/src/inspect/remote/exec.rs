@@ -1,11 +1,18 @@
 //! Runs `nodeport` in an agent's pod. The container's environment says where its pins are.
 
-use std::{fmt, time::Duration};
+use std::{fmt, pin::pin, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures::{
+    FutureExt,
+    future::{maybe_done, pending},
+};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
-use kube::{Api, ResourceExt, api::AttachParams};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use kube::{
+    Api, ResourceExt,
+    api::{AttachParams, AttachedProcess},
+};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 use super::agents::{Agent, CONTAINER, POD_LABEL};
 use crate::inspect::Outcome;
@@ -58,44 +65,98 @@ impl Agent {
                 }
             }
         }
-        Err(first_error.unwrap_or_else(|| {
-            anyhow!("no agent pod runs there; see `kubectl get pods -A -o wide -l {POD_LABEL}`")
-        }))
+        Err(first_error.unwrap_or_else(no_pod))
     }
 
-    async fn exec(&self, pod: &Pod, mut command: Vec<String>) -> Result<Printed> {
+    /// Passes on each line of a command that runs until its input closes, which it does when this ends.
+    /// `print` tells whether anyone is still reading.
+    pub(crate) async fn follow(
+        &self,
+        command: Vec<String>,
+        mut print: impl FnMut(&str) -> Result<bool>,
+    ) -> Result<Outcome> {
+        let pod = self.pods.first().ok_or_else(no_pod)?;
+        let mut process = self.start(pod, command, true).await?;
+        let (_input, status) = (process.stdin(), process.take_status());
+        let mut lines =
+            BufReader::new(process.stdout().context("exec has no output channel")?).lines();
+        let relay = async {
+            while let Some(line) = lines.next_line().await? {
+                if !print(&line)? {
+                    return Ok(false);
+                }
+            }
+            anyhow::Ok(true)
+        };
+        let mut stderr = pin!(maybe_done(read(process.stderr())));
+        let has_ended = tokio::select! {
+            relayed = relay => relayed?,
+            never = stderr.as_mut().then(|()| pending()) => never,
+        };
+        if !has_ended {
+            return Ok(Outcome::Fine);
+        }
+        stderr.as_mut().await;
+        let status = status.context("exec has no status channel")?.await;
+        outcome_of(
+            status,
+            &stderr.take_output().transpose()?.unwrap_or_default(),
+        )
+    }
+
+    async fn start(
+        &self,
+        pod: &Pod,
+        mut command: Vec<String>,
+        has_input: bool,
+    ) -> Result<AttachedProcess> {
         command.insert(0, BINARY.to_owned());
         let pods = Api::<Pod>::namespaced(
             self.cluster.client.clone(),
             &pod.namespace().unwrap_or_default(),
         );
-        let (name, params) = (pod.name_any(), AttachParams::default().container(CONTAINER));
+        let (name, params) = (
+            pod.name_any(),
+            AttachParams::default()
+                .container(CONTAINER)
+                .stdin(has_input),
+        );
         let started = self
             .cluster
             .within_time(pods.exec(&name, command, &params))
             .await?;
-        let mut process =
-            started.map_err(|refusal| anyhow!("exec was refused: {}", refusal.message))?;
+        started.map_err(|refusal| anyhow!("exec was refused: {}", refusal.message))
+    }
+
+    async fn exec(&self, pod: &Pod, command: Vec<String>) -> Result<Printed> {
+        let mut process = self.start(pod, command, false).await?;
         let status = process
             .take_status()
             .context("exec has no status channel")?;
         let (stdout, stderr) = futures::try_join!(read(process.stdout()), read(process.stderr()))?;
-        let status = status.await.context(Interrupted)?;
-        let outcome = match exit_code(&status) {
-            Some("0") => Outcome::Fine,
-            Some("1") => Outcome::Finding,
-            // SIGKILL and SIGTERM.
-            Some("137" | "143") => bail!(Interrupted),
-            _ => match stderr.lines().next() {
-                Some(line) => bail!("{}", line.trim_start_matches("nodeport: ")),
-                None => bail!(status.message.unwrap_or_default()),
-            },
-        };
         Ok(Printed {
-            outcome,
+            outcome: outcome_of(status.await, &stderr)?,
             stdout,
             stderr,
         })
+    }
+}
+
+fn no_pod() -> anyhow::Error {
+    anyhow!("no agent pod runs there; see `kubectl get pods -A -o wide -l {POD_LABEL}`")
+}
+
+fn outcome_of(status: Option<Status>, stderr: &str) -> Result<Outcome> {
+    let status = status.context(Interrupted)?;
+    match exit_code(&status) {
+        Some("0") => Ok(Outcome::Fine),
+        Some("1") => Ok(Outcome::Finding),
+        // SIGKILL and SIGTERM.
+        Some("137" | "143") => bail!(Interrupted),
+        _ => match stderr.lines().next() {
+            Some(line) => bail!("{}", line.trim_start_matches("nodeport: ")),
+            None => bail!(status.message.unwrap_or_default()),
+        },
     }
 }
 

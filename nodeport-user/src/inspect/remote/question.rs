@@ -20,6 +20,8 @@ pub(crate) enum Question {
     Wait(Goal, Duration),
     /// The same, for a port that no process is to hold.
     Unbound(u16, Duration),
+    /// The files of a bug report.
+    Bugreport,
 }
 
 impl Question {
@@ -32,7 +34,7 @@ impl Question {
             let question = question();
             let json = serde_json::to_string(&question).expect("a question has only text keys");
             let blocks_for = match question {
-                Self::View(_) => Duration::ZERO,
+                Self::View(_) | Self::Bugreport => Duration::ZERO,
                 Self::Wait(_, timeout) | Self::Unbound(_, timeout) => timeout,
             };
             (vec!["answer".to_owned(), json], blocks_for)

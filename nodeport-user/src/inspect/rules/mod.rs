@@ -1,5 +1,6 @@
 //! The rules that more than one command applies.
 
+pub(crate) mod conntrack;
 pub(crate) mod host;
 pub(crate) mod host_ports;
 mod placement;

@@ -2,13 +2,14 @@
 
 mod findings;
 mod interfaces;
-mod shortages;
+mod ports;
 mod text;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use self::interfaces::Interface;
+use super::{failure::evidence::Evidence, rules::conntrack};
 use crate::{
     config::Common,
     dataplane::{
@@ -31,6 +32,8 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     pub findings: Vec<FindingRow>,
+    /// What clients suffer from, though nothing is wrong with the node.
+    notices: Vec<String>,
     /// What could not be looked at.
     unknown: Vec<String>,
     agent: Option<AgentState>,
@@ -96,6 +99,7 @@ impl Status {
             fast_path_share: (sum(false) > 0.0).then(|| sum(true) / sum(false)),
             paths,
             findings: Vec::new(),
+            notices: Vec::new(),
             unknown,
             agent,
             heartbeat_age_seconds: clock::elapsed(settings.heartbeat).as_secs(),
@@ -107,7 +111,7 @@ impl Status {
             reasons,
             collisions: collisions::name_holders(&overlaps),
         };
-        let ports: Vec<_> = maps
+        let numbers: Vec<_> = maps
             .services
             .entries()?
             .iter()
@@ -117,12 +121,15 @@ impl Status {
         found.extend(findings::of_node(
             &status,
             &families,
-            &ports,
+            &numbers,
             &closed_chains,
         ));
-        found.extend(shortages::of_own_nat(&pins, &maps)?);
-        let of_conntrack = or_unknown(shortages::of_conntrack(&maps), &mut status.unknown);
-        found.extend(of_conntrack);
+        let evidence = Evidence::gather(common, &maps, status.agent.as_ref(), None);
+        status.notices = evidence.iter().flat_map(ports::notices).collect();
+        let of_ports = evidence.map(|evidence| ports::findings(&evidence));
+        found.extend(or_unknown(of_ports, &mut status.unknown));
+        let shortages = or_unknown(conntrack::shortages(&maps), &mut status.unknown);
+        found.extend(shortages.into_iter().map(|shortage| shortage.finding));
         if let Some(finding) = findings::of_later_programs(&status)
             && let Some(host_maps) = HostMaps::open_if_present(&pins)?
             && host_maps.gets_no_answers(&settings.timeouts)?

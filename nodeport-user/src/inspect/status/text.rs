@@ -10,7 +10,7 @@ use crate::{
     dataplane::clock::unix_time,
     host::{plan::Point, route::Obstacle},
     report::state::AgentState,
-    text::{Table, age, printable},
+    text::{Table, age, amount, printable},
 };
 
 /// A full table can fail thousands of ports. JSON has them all.
@@ -28,6 +28,11 @@ fn ago(time: Option<u64>) -> String {
 
 fn field(out: &mut Formatter, name: &str, value: &str) -> fmt::Result {
     writeln!(out, "{name:13}{}", printable(value))
+}
+
+fn table(out: &mut Formatter, table: Table) -> fmt::Result {
+    writeln!(out)?;
+    table.fmt(out)
 }
 
 impl Display for Status {
@@ -60,11 +65,12 @@ impl Display for Status {
                 "Fast path",
                 &format!("{:.1}% of the packets since the install", 100.0 * share),
             )?;
-            write!(out, "\n{}", self.path_table())?;
+            table(out, self.path_table())?;
         }
-        write!(out, "\n{}\n{}", self.interface_table(), self.use_table())?;
+        table(out, self.interface_table())?;
+        table(out, self.use_table())?;
         if !self.reasons.is_empty() {
-            write!(out, "\n{}", self.reason_table())?;
+            table(out, self.reason_table())?;
         }
         writeln!(out)?;
         self.list_findings(out)
@@ -176,7 +182,7 @@ impl Status {
     fn path_table(&self) -> Table {
         let mut table = Table::new(["PATH", "PACKETS", "MEANING"]);
         for count in self.paths.iter().filter(|count| count.packets != 0) {
-            table.row([&count.path, &count.packets, &count.meaning]);
+            table.row([&count.path, &amount(count.packets), &count.meaning]);
         }
         table
     }
@@ -184,7 +190,12 @@ impl Status {
     fn reason_table(&self) -> Table {
         let mut table = Table::new(["REASON", "EFFECT", "PACKETS", "MEANING"]);
         for count in &self.reasons {
-            table.row([&count.reason, &count.effect, &count.packets, &count.meaning]);
+            table.row([
+                &count.reason,
+                &count.effect,
+                &amount(count.packets),
+                &count.meaning,
+            ]);
         }
         table
     }
@@ -192,6 +203,9 @@ impl Status {
     fn list_findings(&self, out: &mut Formatter) -> fmt::Result {
         for view in &self.unknown {
             writeln!(out, "unknown: {}", printable(view))?;
+        }
+        for notice in self.notices.iter().take(FINDINGS_OF_A_KIND) {
+            writeln!(out, "notice: {}", printable(notice))?;
         }
         for run in self.findings.chunk_by(|a, b| a.kind == b.kind) {
             for finding in run.iter().take(FINDINGS_OF_A_KIND) {

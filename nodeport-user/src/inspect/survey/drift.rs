@@ -19,8 +19,10 @@ use crate::{
         },
     },
     host::node::Node,
-    text::counted,
+    text::{counted, some_of},
 };
+
+const BACKENDS_NAMED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub(crate) struct Drift {
@@ -220,11 +222,30 @@ fn difference(
     {
         format!("has an outdated traffic policy or session affinity for {service}")
     } else if with_backends && present != backends {
-        format!(
-            "lacks {} of {service}, and has {} too many",
-            counted(backends.difference(&present).count(), "backend"),
-            present.difference(&backends).count()
-        )
+        let part = |verb: &str, sockets: Vec<_>, relation: &str| {
+            let (count, names) = (
+                counted(sockets.len(), "backend"),
+                some_of(&sockets, BACKENDS_NAMED),
+            );
+            (!sockets.is_empty()).then(|| format!("{verb} {count} {relation} ({names})"))
+        };
+        let parts = [
+            part(
+                "lacks",
+                backends.difference(&present).collect(),
+                &format!("of {service}"),
+            ),
+            part(
+                "has",
+                present.difference(&backends).collect(),
+                &format!("that {service} does not"),
+            ),
+        ];
+        parts
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(", and ")
     } else {
         return None;
     })

@@ -18,7 +18,7 @@ use crate::{
         text::from_field,
     },
     host::flows,
-    inspect::view::View,
+    inspect::{failure::evidence::Evidence, view::View},
     report::state::{self, AgentState},
 };
 
@@ -28,6 +28,8 @@ pub(crate) struct NodeView {
     pub agent: View<AgentView>,
     pub maps: View<MapsView>,
     pub sockets: View<SocketsView>,
+    /// Gathered only for a single port.
+    pub traffic: View<Evidence>,
 }
 
 /// The agent's flags that decide what the maps should hold.
@@ -95,7 +97,13 @@ impl NodeView {
         let maps = common.maps();
         let backend_ports = agent.as_ref().map_or(&[][..], |agent| &agent.backend_ports);
         let sockets = SocketsView::read(maps.as_ref().ok(), backend_ports, port);
+        let traffic = match (&maps, port) {
+            (Err(error), _) => View::Unknown(format!("{error:#}")),
+            (Ok(maps), Some(_)) => Evidence::gather(common, maps, agent.as_ref().ok(), port).into(),
+            (Ok(_), None) => View::Known(Evidence::default()),
+        };
         Self {
+            traffic,
             agent: agent.map(AgentView::from).into(),
             maps: maps
                 .and_then(|maps| MapsView::read(common, &maps, port))
@@ -109,6 +117,7 @@ impl NodeView {
             agent: View::Unknown(reason.to_owned()),
             maps: View::Unknown(reason.to_owned()),
             sockets: View::Unknown(reason.to_owned()),
+            traffic: View::Unknown(reason.to_owned()),
         }
     }
 

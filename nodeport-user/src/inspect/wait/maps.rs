@@ -10,7 +10,7 @@ use crate::{
     config::Common,
     dataplane::ports,
     inspect::{survey::node::Entry, view::View},
-    report::state,
+    report::{liveness::Doubt, state},
     text::counted,
 };
 
@@ -66,6 +66,14 @@ impl Goal {
                 .map(Entry::from)
                 .collect();
             let mut progress = self.judge(&entries, reads_manifests);
+            if progress.state == State::Reached
+                && let Some(doubt) = Doubt::about(&maps, &common.run_dir)?
+            {
+                progress.detail += &format!(", but {doubt}");
+                if self.is_programmed && matches!(doubt, Doubt::Unattended(_)) {
+                    progress.state = State::TimedOut;
+                }
+            }
             if progress.state != State::TimedOut || started.elapsed() >= timeout {
                 if self.is_programmed && maps.is_bypassed()? {
                     progress.detail += ", but bypass is on";

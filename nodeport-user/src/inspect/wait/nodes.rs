@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     cluster::{
-        client::Cluster,
+        client::{Cluster, cause_of},
         services::{objects::Service, selector::LabelSelector},
     },
     config::{Common, invocation::require_node},
@@ -153,16 +153,19 @@ fn follow(
         Api::<core::Service>::namespaced(cluster.client.clone(), namespace),
         name,
     );
-    let mut has_failed = false;
+    let (mut has_failed, server) = (false, cluster.server().to_owned());
     versions.then(move |version| {
         let is_retry = std::mem::replace(&mut has_failed, version.is_err()) && has_failed;
+        let server = server.clone();
         async move {
             if is_retry {
                 tokio::time::sleep(RETRY_PAUSE).await;
             }
             match version {
                 Ok(service) => View::Known(service.map(|service| current(service, port))),
-                Err(error) => View::Unknown(error.to_string()),
+                Err(error) => {
+                    View::Unknown(format!("the API server at {server}: {}", cause_of(&error)))
+                }
             }
         }
     })

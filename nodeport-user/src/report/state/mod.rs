@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::collisions::Collision;
 use crate::host::route::RouteReport;
 
-pub(crate) use self::socket::socket_path;
+pub(crate) use self::socket::{ask, socket_path};
 pub use self::socket::{query, query_socket};
 
 /// Every field has a default, so that a command can ask an agent of another version.

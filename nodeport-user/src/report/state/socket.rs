@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::AgentState;
@@ -23,6 +24,11 @@ pub fn query(run_dir: &Path) -> Result<Option<AgentState>> {
 }
 
 pub fn query_socket(path: &Path, timeout: Duration) -> Result<Option<AgentState>> {
+    ask(path, timeout)
+}
+
+/// What an agent says on one of its sockets.
+pub(crate) fn ask<T: DeserializeOwned>(path: &Path, timeout: Duration) -> Result<Option<T>> {
     let ask = || {
         let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         // This one bounds the wait for room in a stuck agent's queue.

@@ -1,21 +1,23 @@
 //! The Prometheus metrics. All but a few are read from the maps when they are asked for.
 
+mod ports;
+mod readings;
+
 use anyhow::Result;
-use nodeport_common::Counters;
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, text},
-    metrics::{MetricType, counter::Counter, histogram::Histogram},
+    encoding::text,
+    metrics::{counter::Counter, histogram::Histogram},
     registry::Registry,
 };
 
+use self::readings::{Labels, Readings, counter, gauge};
 use crate::{
     agent::{options::MetricsPorts, shared_state::SharedState},
     dataplane::{
         maps::Maps,
         offloads::{LaneCount, OffloadMaps},
         pins::Pins,
-        text::from_field,
         usage::{self, ReasonCount, TableUse},
     },
 };
@@ -32,6 +34,7 @@ pub struct Instruments {
     pub event_to_map: Histogram,
     pub source_errors: Counter,
     pub event_errors: Counter,
+    unanswered: ports::Unanswered,
 }
 
 impl Instruments {
@@ -42,62 +45,8 @@ impl Instruments {
             ),
             source_errors: Counter::default(),
             event_errors: Counter::default(),
+            unanswered: ports::Unanswered::default(),
         }
-    }
-}
-
-type Labels = Vec<(&'static str, String)>;
-
-#[derive(Debug)]
-struct Metric {
-    name: &'static str,
-    help: &'static str,
-    kind: MetricType,
-}
-
-/// Metrics that share their label sets. Each row has a value for each metric.
-#[derive(Debug)]
-struct Readings<const N: usize> {
-    metrics: [Metric; N],
-    rows: Vec<(Labels, [u64; N])>,
-}
-
-fn counter(name: &'static str, help: &'static str) -> Metric {
-    Metric {
-        name,
-        help,
-        kind: MetricType::Counter,
-    }
-}
-
-fn gauge(name: &'static str, help: &'static str) -> Metric {
-    Metric {
-        name,
-        help,
-        kind: MetricType::Gauge,
-    }
-}
-
-impl<const N: usize> Collector for Readings<N> {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        for (column, metric) in self.metrics.iter().enumerate() {
-            let mut family =
-                encoder.encode_descriptor(metric.name, metric.help, None, metric.kind)?;
-            for (labels, values) in &self.rows {
-                let value = values[column];
-                let write = |sample: &mut prometheus_client::encoding::MetricEncoder| match metric
-                    .kind
-                {
-                    MetricType::Counter => sample.encode_counter::<Labels, _, u64>(&value, None),
-                    _ => sample.encode_gauge(&(value as i64)),
-                };
-                match labels.is_empty() {
-                    true => write(&mut family)?,
-                    false => write(&mut family.encode_family(labels)?)?,
-                }
-            }
-        }
-        Ok(())
     }
 }
 
@@ -123,7 +72,7 @@ pub(crate) fn render(
     registry.register_collector(Box::new(tables(usage::tables(pins, maps, flow_entries)?)));
     registry.register_collector(Box::new(reasons(usage::reasons(maps)?)));
     registry.register_collector(Box::new(lanes(OffloadMaps::open(pins)?.lane_counts()?)));
-    registry.register_collector(Box::new(ports(maps, shown)?));
+    ports::register(&mut registry, shared, pins, maps, shown)?;
     let mut page = String::new();
     text::encode(&mut page, &registry)?;
     Ok(page)
@@ -268,38 +217,4 @@ fn lanes(counts: Vec<LaneCount>) -> Readings<1> {
         )],
         rows: counts.into_iter().map(row).collect(),
     }
-}
-
-fn ports(maps: &Maps, shown: MetricsPorts) -> Result<Readings<4>> {
-    let mut services = maps.services.entries()?;
-    services.sort_unstable_by_key(|&(key, _)| key);
-    let mut rows = Vec::with_capacity(services.len());
-    for (key, service) in services {
-        let Counters {
-            packets,
-            bytes,
-            flows,
-            xdp_packets,
-        } = maps.counters_of(service.frontend.slot)?;
-        if shown == MetricsPorts::Used && packets == 0 {
-            continue;
-        }
-        let owner = from_field(&service.owner.service);
-        let (namespace, name) = owner.split_once('/').unwrap_or_default();
-        let labels = vec![
-            ("service_namespace", namespace.to_owned()),
-            ("service_name", name.to_owned()),
-            ("node_port", key.node_port.to_string()),
-            ("protocol", key.protocol.name().to_owned()),
-            ("family", key.family.name().to_owned()),
-        ];
-        rows.push((labels, [packets, xdp_packets, bytes, flows]));
-    }
-    let metrics = [
-        counter("packets", "Packets forwarded, in both directions."),
-        counter("xdp_packets", "Those of the packets that XDP forwarded."),
-        counter("bytes", "Bytes forwarded, in both directions."),
-        counter("flows", "Flows opened."),
-    ];
-    Ok(Readings { metrics, rows })
 }

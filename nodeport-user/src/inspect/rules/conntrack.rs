@@ -1,62 +1,29 @@
-//! Who has run short of room or of source ports.
+//! Whether conntrack has run short of room or of source ports, and on whose account.
 
-use std::{collections::HashMap, net::SocketAddr, time::Duration};
+use std::collections::HashMap;
 
 use anyhow::Result;
-use nodeport_common::{Protocol, Reason, ServiceKey};
+use nodeport_common::ServiceKey;
 
+use super::is_nearly_full;
 use crate::{
-    dataplane::{clock, maps::Maps, pins::Pins, room::RoomMaps, text::from_field},
+    dataplane::{maps::Maps, text::from_field},
     host::conntrack::{Conntrack, Progress},
-    inspect::rules::is_nearly_full,
+    inspect::failure::MORE_PORTS,
     report::finding::{Finding, Kind},
-    text::age,
 };
 
-/// Long enough for somebody who got an alert to ask.
-const MEMORY: Duration = Duration::from_secs(5 * 60);
 /// With nine tenths of the ports taken, netfilter starts to miss the free ones.
 const MOST_PORTS: u64 = 58_000;
-const MORE_PORTS: &str = "give the Service more endpoints, or use externalTrafficPolicy: Local";
 
-pub(crate) fn of_own_nat(pins: &Pins, maps: &Maps) -> Result<Vec<Finding>> {
-    let Some(room) = RoomMaps::open_if_present(pins)? else {
-        return Ok(Vec::new());
-    };
-    let mut shortages = room.shortages.entries()?;
-    shortages.retain(|(_, shortage)| clock::elapsed(shortage.at) < MEMORY);
-    shortages.sort_unstable();
-    let mut findings = Vec::new();
-    for (key, shortage) in shortages {
-        let backend = SocketAddr::new(
-            shortage.backend.address.ip(),
-            shortage.backend.port.number(),
-        );
-        let (kind, cause) = match shortage.reason {
-            Reason::TableFull => (
-                Kind::TableFull,
-                "it had used up its share of the flow table; raise --max-flows".to_owned(),
-            ),
-            _ => (
-                Kind::NoSourcePort,
-                format!("every source port to {backend} was in use; {MORE_PORTS}"),
-            ),
-        };
-        let for_udp = match key.protocol {
-            Protocol::UDP => ", or shorten --udp-timeout",
-            Protocol::TCP | Protocol::SCTP => "",
-        };
-        let (port, since) = (describe(maps, key)?, age(clock::elapsed(shortage.at)));
-        findings.push(Finding::error(
-            kind,
-            format!("{port} refused a flow {since} ago: {cause}{for_udp}"),
-        ));
-    }
-    Ok(findings)
+pub(crate) struct Shortage {
+    /// `None` where every port on the host route suffers.
+    pub only_of: Option<ServiceKey>,
+    pub finding: Finding,
 }
 
 /// Netfilter drops what it has no room or port for, and tells nobody whose it was.
-pub(crate) fn of_conntrack(maps: &Maps) -> Result<Vec<Finding>> {
+pub(crate) fn shortages(maps: &Maps) -> Result<Vec<Shortage>> {
     let setting = |name| {
         let text = std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"));
         text.ok()?.trim().parse::<u64>().ok()
@@ -89,17 +56,31 @@ pub(crate) fn of_conntrack(maps: &Maps) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let largest = by_port.into_iter().max_by_key(|&(_, flows)| flows);
     if let Some((key, flows)) = largest.filter(|_| is_full) {
-        findings.push(Finding::error(Kind::TableFull, format!(
+        let finding = Finding::error(
+            Kind::TableFull,
+            format!(
                 "conntrack holds {count} of {most} flows, {flows} of them to {}; raise net.netfilter.nf_conntrack_max",
                 describe(maps, key)?
-            )));
+            ),
+        );
+        findings.push(Shortage {
+            only_of: None,
+            finding,
+        });
     }
     by_backend.retain(|_, (flows, _)| *flows >= MOST_PORTS);
     for ((backend, _), (flows, key)) in by_backend {
-        findings.push(Finding::error(Kind::NoSourcePort, format!(
+        let finding = Finding::error(
+            Kind::NoSourcePort,
+            format!(
                 "{} has {flows} of the source ports to {backend}, and netfilter drops new flows once they run out; {MORE_PORTS}",
                 describe(maps, key)?
-            )));
+            ),
+        );
+        findings.push(Shortage {
+            only_of: Some(key),
+            finding,
+        });
     }
     Ok(findings)
 }
