@@ -17,6 +17,7 @@ use crate::{
     agent,
     config::{
         Common,
+        impersonation::Impersonation,
         invocation::{VERSION, is_completer, is_plugin, program_name},
     },
     inspect::Outcome,
@@ -32,6 +33,8 @@ struct Cli {
     command: Command,
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    impersonation: Impersonation,
 }
 
 #[derive(Subcommand)]
@@ -133,11 +136,12 @@ fn refuse_accidents(matches: &ArgMatches) -> Result<()> {
     Ok(())
 }
 
-fn execute(Cli { command, common }: Cli) -> Result<Outcome> {
+fn execute(cli: Cli) -> Result<Outcome> {
+    cli.impersonation.choose();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(dispatch(command, &common));
+    let outcome = runtime.block_on(dispatch(cli.command, &cli.common));
     // A thread may still be blocked on the lock or on a name lookup.
     runtime.shutdown_background();
     outcome

@@ -2,9 +2,11 @@
 
 use std::{error::Error, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use kube::{api::ListParams, core::Request};
 use serde::{Deserialize, de::DeserializeOwned};
+
+use super::login;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,7 +37,7 @@ impl Cluster {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         config.default_retry = false;
         let server = address_of(&config);
-        let client = config.try_into().context("cannot set up the API client")?;
+        let client = login::client(config)?;
         Ok(Self { client, server })
     }
 
@@ -87,6 +89,9 @@ impl Cluster {
         let cause = match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
             Ok(Ok(answer)) => return Ok(Ok(answer)),
             Ok(Err(kube::Error::Api(refusal))) => return Ok(Err(refusal)),
+            Ok(Err(kube::Error::Service(error))) if error.is::<login::RefreshFailure>() => {
+                bail!("{error}")
+            }
             Ok(Err(error)) => cause_of(&error),
             Err(_) => format!("timed out after {} s", REQUEST_TIMEOUT.as_secs()),
         };

@@ -3,6 +3,7 @@
 pub(crate) mod allocation;
 pub(crate) mod client;
 mod kubeconfig;
+pub(crate) mod login;
 pub(crate) mod manifest;
 pub(crate) mod reclaim;
 pub(crate) mod services;

@@ -1,5 +1,6 @@
 //! What the user has told the program, and how they called it.
 
+pub(crate) mod impersonation;
 pub(crate) mod invocation;
 pub(crate) mod names;
 pub(crate) mod ports;

@@ -10,6 +10,8 @@ mod explain;
 mod explain_host;
 mod fixture;
 mod host_ports;
+mod issuer;
+mod login;
 mod manual;
 mod middlemen;
 mod plugin;

@@ -1,6 +1,7 @@
 //! What may stand between a command and the API server: a proxy, or a front end that sheds load.
 
 use std::{
+    fs,
     io::{self, BufRead, BufReader, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     sync::atomic::{AtomicUsize, Ordering},
@@ -9,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use nodeport_lab::Run;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, documents, service};
 
@@ -31,7 +32,7 @@ fn serve(handle: fn(&str, TcpStream) -> Result<()>) -> Result<SocketAddr> {
 }
 
 #[test]
-fn https_proxy_is_used_unless_no_proxy_names_the_api_server() -> Result<()> {
+fn https_proxy_yields_to_no_proxy_and_the_kubeconfigs_proxy_does_not() -> Result<()> {
     static TUNNELS: AtomicUsize = AtomicUsize::new(0);
     let proxy = serve(|request, client| {
         let lab = Fixture::shared();
@@ -61,7 +62,22 @@ fn https_proxy_is_used_unless_no_proxy_names_the_api_server() -> Result<()> {
     };
     let server = lab.control_plane.server.address.ip().to_string();
     assert_eq!(tunnels_after_a_command(&server)?, 0);
-    assert_ne!(tunnels_after_a_command("example.com")?, 0);
+    let by_variable = tunnels_after_a_command("example.com")?;
+    assert_ne!(by_variable, 0);
+
+    let sandbox = lab.host.sandbox();
+    let config = fs::read(sandbox.outside(&lab.control_plane.server.kubeconfig))?;
+    let mut config: Value = serde_json::from_slice(&config)?;
+    config["clusters"][0]["cluster"]["proxy-url"] = format!("http://{proxy}").into();
+    let mut nodeport = lab.nodeport()?;
+    nodeport
+        .env(
+            "KUBECONFIG",
+            sandbox.write("kubeconfig-proxy", config.to_string())?,
+        )
+        .env("NO_PROXY", &server);
+    Run::line(nodeport, "wait 30061 --for free")?.expect(0, &["can be allocated"])?;
+    assert!(TUNNELS.load(Ordering::SeqCst) > by_variable);
     Ok(())
 }
 

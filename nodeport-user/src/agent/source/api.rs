@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use backon::ExponentialBuilder;
 use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
@@ -66,7 +66,7 @@ pub fn client(mut config: kube::Config) -> Result<Client> {
     config.reset_reader_on_write = true;
     // It would retry 429, 503 and 504 unseen, at first every few milliseconds and at last after minutes.
     config.default_retry = false;
-    config.try_into().context("cannot set up the API client")
+    crate::cluster::login::client(config)
 }
 
 /// Ends with an error only if the Node does not exist at the start.
