@@ -51,7 +51,6 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: nodeport
-  # The old agent stops only once the new one has synced and its programs have passed the verifier.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -97,7 +96,6 @@ spec:
               mountPath: /host/bpf
               mountPropagation: Bidirectional
       containers:
-        # It declares no port: on the host's network that would keep the surge pod off the node.
         - name: agent
           image: "localhost/nodeport:0.1.0"
           imagePullPolicy: IfNotPresent
@@ -142,7 +140,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [BPF, NET_ADMIN, PERFMON]
+              add: [BPF, NET_ADMIN, PERFMON, SYS_RESOURCE]
           volumeMounts:
             - name: bpffs
               mountPath: /host/bpf
@@ -170,3 +168,19 @@ spec:
           hostPath:
             path: /sys/fs/cgroup
             type: Directory
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: nodeport-metrics
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: nodeport-metrics
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: nodeport
+  ports:
+    - name: metrics
+      port: 10286

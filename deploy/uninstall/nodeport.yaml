@@ -92,6 +92,8 @@ spec:
               value: /host/bpf/nodeport
             - name: NODEPORT_RUN_DIR
               value: /run/nodeport
+            - name: NODEPORT_DAEMON_SET
+              value: nodeport
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -137,6 +139,9 @@ metadata:
 spec:
   backoffLimit: 0
   template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nodeport-removal
     spec:
       serviceAccountName: nodeport-uninstall
       restartPolicy: Never
@@ -173,6 +178,8 @@ spec:
               value: /host/bpf/nodeport
             - name: NODEPORT_RUN_DIR
               value: /run/nodeport
+            - name: NODEPORT_DAEMON_SET
+              value: nodeport
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

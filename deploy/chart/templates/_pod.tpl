@@ -1,21 +1,6 @@
-{{/* Objects have fixed names: a node has room for one installation, so a cluster has for one release. */}}
-
-{{- define "nodeport.metadata" -}}
-name: {{ .name }}
-{{- with .namespace }}
-namespace: {{ . | quote }}
-{{- end }}
-labels:
-  app.kubernetes.io/name: {{ .name }}
-{{- end }}
-
-{{/* Helm reads a file's numbers as floats, and would print a million as 1e+06. */}}
-{{- define "nodeport.text" -}}
-{{- if kindIs "float64" . }}{{ int64 . }}{{ else if kindIs "slice" . }}{{ join "," . }}{{ else }}{{ . }}{{ end }}
-{{- end }}
-
 {{- define "nodeport.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (include "nodeport.text" (.Values.image.tag | default .Chart.AppVersion)) | quote }}
+{{- $tagged := printf "%s:%s" .Values.image.repository (include "nodeport.text" (.Values.image.tag | default .Chart.AppVersion)) -}}
+image: {{ list $tagged .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
@@ -26,7 +11,7 @@ hostNetwork: true
 dnsPolicy: Default
 enableServiceLinks: false
 priorityClassName: {{ .Values.priorityClassName | quote }}
-{{- with .Values.image.pullSecrets }}
+{{- with concat (.Values.image.pullSecrets | default list) (.Values.imagePullSecrets | default list) | uniq }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 securityContext:
@@ -59,7 +44,7 @@ The pins are not under /sys, where the runtimes' AppArmor profile forbids writin
 {{- define "nodeport.environment" -}}
 envFrom:
   - configMapRef:
-      name: nodeport
+      name: {{ include "nodeport.name" . | toYaml }}
       optional: true
 env:
   - name: NODEPORT_NODE_NAME
@@ -75,6 +60,14 @@ env:
     value: {{ . | quote }}
   - name: KUBERNETES_SERVICE_PORT
     value: {{ $.Values.apiServer.port | quote }}
+  {{- end }}
+  {{- range .Values.extraEnv }}
+  - name: {{ .name | quote }}
+    {{- if .valueFrom }}
+    valueFrom: {{- toYaml .valueFrom | nindent 6 }}
+    {{- else }}
+    value: {{ include "nodeport.text" (dig "value" "" .) | quote }}
+    {{- end }}
   {{- end }}
 {{- end }}
 

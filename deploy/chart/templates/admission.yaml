@@ -6,15 +6,16 @@
 {{- if lt $size 16 }}{{ fail "admissionPolicy.nodePortRange needs at least 16 ports to have a static band" }}{{ end }}
 {{- $last := add $first -1 (min 128 (max 16 (div $size 32))) }}
 {{- $flags := .Values.flags | default dict }}
-{{- $listen := include "nodeport.text" (dig "listen" ":10286" $flags) | splitList ":" | last }}
+{{- $listen := include "nodeport.listenPort" . }}
+{{- $extra := include "nodeport.text" (dig "extra-reserved-ports" "" $flags) }}
 {{- $listed := include "nodeport.text" (dig "reserved-ports" "22,2379,2380,6443,10250" $flags) }}
 {{- $reserved := list }}
-{{- range printf "%s,%s" $listed $listen | nospace | splitList "," | compact }}
+{{- range printf "%s,%s,%s" $listed $extra $listen | nospace | splitList "," | compact }}
 {{- $reserved = append $reserved (list (splitList "-" . | first | atoi) (splitList "-" . | last | atoi)) }}
 {{- end }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata: {{- include "nodeport.metadata" (dict "name" "nodeport") | nindent 2 }}
+metadata: {{- include "nodeport.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 spec:
   # A fault in an expression must not stop every deployment.
   failurePolicy: Ignore
@@ -66,8 +67,8 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata: {{- include "nodeport.metadata" (dict "name" "nodeport") | nindent 2 }}
+metadata: {{- include "nodeport.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 spec:
-  policyName: nodeport
+  policyName: {{ include "nodeport.name" . | toYaml }}
   validationActions: [{{ $policy.action | default "Warn" }}]
 {{- end }}

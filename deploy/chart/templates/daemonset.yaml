@@ -1,31 +1,33 @@
 {{- $capabilities := list "BPF" "NET_ADMIN" "PERFMON" }}
+{{- $strategy := include "nodeport.updateStrategy" . | trim }}
+{{- if include "nodeport.raisesMemlock" . }}
+{{- $capabilities = append $capabilities "SYS_RESOURCE" }}
+{{- end }}
 {{- if .Values.nameHostProcesses }}
 {{- $capabilities = concat $capabilities (list "SYS_PTRACE" "DAC_READ_SEARCH") }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {{- include "nodeport.metadata" (dict "name" "nodeport" "namespace" .Release.Namespace) | nindent 2 }}
+metadata: {{- include "nodeport.metadata" (dict "root" .) | nindent 2 }}
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: nodeport
-  # The old agent stops only once the new one has synced and its programs have passed the verifier.
-  updateStrategy:
-    type: RollingUpdate
-    rollingUpdate:
-      maxSurge: {{ .Values.maxSurge }}
-      maxUnavailable: 0
+  updateStrategy: {{- $strategy | nindent 4 }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ int64 . }}
+  {{- end }}
   template:
     metadata:
-      labels: {{- merge (dict "app.kubernetes.io/name" "nodeport") .Values.podLabels | toYaml | nindent 8 }}
-      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "agent") .Values.podAnnotations | toYaml | nindent 8 }}
+      labels: {{- include "nodeport.labels" (dict "root" . "labels" .Values.podLabels) | nindent 8 }}
+      annotations: {{- include "nodeport.strings" (list (dict "kubectl.kubernetes.io/default-container" "agent") .Values.podAnnotations) | nindent 8 }}
     spec:
-      serviceAccountName: nodeport
+      serviceAccountName: {{ include "nodeport.serviceAccount" . | toYaml }}
       {{- include "nodeport.pod" . | nindent 6 }}
       {{- if .Values.nameHostProcesses }}
       hostPID: true
       {{- end }}
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      nodeSelector: {{- include "nodeport.strings" (list .Values.nodeSelector) | nindent 8 }}
       {{- with .Values.affinity }}
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -46,15 +48,23 @@ spec:
               mountPropagation: Bidirectional
       {{- end }}
       containers:
-        # It declares no port: on the host's network that would keep the surge pod off the node.
         - name: agent
           {{- include "nodeport.image" . | nindent 10 }}
           args:
             - run
             {{- /* Not as variables, of which a miswritten one would be ignored. */}}
             {{- range $flag, $value := .Values.flags }}
-            - {{ printf "--%s=%s" $flag (include "nodeport.text" $value) | quote }}
+            {{- /* Unquoted, YAML reads on and off as booleans. */}}
+            {{- $text := include "nodeport.text" $value }}
+            {{- if kindIs "bool" $value }}{{ $text = ternary "on" "off" $value }}{{ end }}
+            - {{ printf "--%s=%s" $flag $text | quote }}
             {{- end }}
+          {{- /* On the host's network, a declared port would keep the surge pod off the node. */}}
+          {{- if not ((fromYaml $strategy).rollingUpdate).maxSurge }}
+          ports:
+            - name: metrics
+              containerPort: {{ include "nodeport.listenPort" . }}
+          {{- end }}
           {{- include "nodeport.environment" . | nindent 10 }}
             - name: NODEPORT_PROBE_SOCKET
               value: /run/probe/socket

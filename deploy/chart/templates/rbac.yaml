@@ -1,10 +1,13 @@
+{{- $account := .Values.serviceAccount | default dict }}
+{{- if dig "create" true $account }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "nodeport.metadata" (dict "name" "nodeport" "namespace" .Release.Namespace) | nindent 2 }}
+metadata: {{- include "nodeport.metadata" (dict "root" . "name" $account.name "annotations" $account.annotations) | nindent 2 }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {{- include "nodeport.metadata" (dict "name" "nodeport") | nindent 2 }}
+metadata: {{- include "nodeport.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 rules:
   - apiGroups: [""]
     resources: [services, nodes]
@@ -18,12 +21,12 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {{- include "nodeport.metadata" (dict "name" "nodeport") | nindent 2 }}
+metadata: {{- include "nodeport.metadata" (dict "root" . "clusterWide" true) | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: nodeport
+  name: {{ include "nodeport.name" . | toYaml }}
 subjects:
   - kind: ServiceAccount
-    name: nodeport
+    name: {{ include "nodeport.serviceAccount" . | toYaml }}
     namespace: {{ .Release.Namespace | quote }}

@@ -3,11 +3,18 @@ Forwarding outlives the agents, so removal is work of its own. The Job deletes t
 and waits for the DaemonSet here, whose pods unpin a node only after its agent has gone for good.
 */ -}}
 {{- define "nodeport.hook" -}}
-{{ include "nodeport.metadata" (dict "name" "nodeport-uninstall" "namespace" .Release.Namespace) }}
+{{ include "nodeport.metadata" (dict "root" . "part" "-uninstall") }}
 annotations:
   helm.sh/hook: pre-delete
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
-{{- end -}}
+{{- end }}
+{{- define "nodeport.removalEnvironment" -}}
+{{ include "nodeport.environment" . }}
+  - name: NODEPORT_DAEMON_SET
+    value: {{ include "nodeport.name" . | toYaml }}
+{{- end }}
+{{- if include "nodeport.hasHooks" . }}
+{{- $name := print (include "nodeport.name" .) "-uninstall" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "nodeport.hook" . | nindent 2 }}
@@ -18,11 +25,11 @@ metadata: {{- include "nodeport.hook" . | nindent 2 }}
 rules:
   - apiGroups: [apps]
     resources: [daemonsets]
-    resourceNames: [nodeport]
+    resourceNames: [{{ include "nodeport.name" . | toYaml }}]
     verbs: [get, delete]
   - apiGroups: [apps]
     resources: [daemonsets]
-    resourceNames: [nodeport-uninstall]
+    resourceNames: [{{ $name }}]
     verbs: [get]
   - apiGroups: [""]
     resources: [pods]
@@ -34,10 +41,10 @@ metadata: {{- include "nodeport.hook" . | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
-  name: nodeport-uninstall
+  name: {{ $name }}
 subjects:
   - kind: ServiceAccount
-    name: nodeport-uninstall
+    name: {{ $name }}
     namespace: {{ .Release.Namespace | quote }}
 ---
 apiVersion: apps/v1
@@ -50,20 +57,19 @@ spec:
       app.kubernetes.io/name: nodeport-uninstall
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: nodeport-uninstall
+      labels: {{- include "nodeport.labels" (dict "root" . "part" "-uninstall") | nindent 8 }}
     spec:
-      serviceAccountName: nodeport-uninstall
+      serviceAccountName: {{ $name }}
       {{- include "nodeport.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: 5
-      nodeSelector: {{- toYaml .Values.uninstall.nodeSelector | nindent 8 }}
+      nodeSelector: {{- include "nodeport.strings" (list .Values.uninstall.nodeSelector) | nindent 8 }}
       tolerations:
         - operator: Exists
       initContainers:
         - name: clean-node
           {{- include "nodeport.image" . | nindent 10 }}
           args: [lifecycle, clean-node]
-          {{- include "nodeport.environment" . | nindent 10 }}
+          {{- include "nodeport.removalEnvironment" . | nindent 10 }}
           {{- include "nodeport.confined" (list "BPF" "NET_ADMIN") | nindent 10 }}
           volumeMounts: {{- include "nodeport.stateMounts" . | nindent 12 }}
       containers:
@@ -82,19 +88,22 @@ metadata: {{- include "nodeport.hook" . | nindent 2 }}
 spec:
   backoffLimit: 0
   template:
+    metadata:
+      labels: {{- include "nodeport.labels" (dict "root" . "part" "-removal") | nindent 8 }}
     spec:
-      serviceAccountName: nodeport-uninstall
+      serviceAccountName: {{ $name }}
       restartPolicy: Never
       {{- include "nodeport.pod" . | nindent 6 }}
-      nodeSelector: {{- toYaml .Values.uninstall.nodeSelector | nindent 8 }}
+      nodeSelector: {{- include "nodeport.strings" (list .Values.uninstall.nodeSelector) | nindent 8 }}
       tolerations: {{- toYaml .Values.uninstall.tolerations | nindent 8 }}
       containers:
         - name: remove
           {{- include "nodeport.image" . | nindent 10 }}
           args: [lifecycle, remove]
-          {{- include "nodeport.environment" . | nindent 10 }}
+          {{- include "nodeport.removalEnvironment" . | nindent 10 }}
             {{- with .Values.uninstall.timeout }}
             - name: NODEPORT_REMOVAL_TIMEOUT
               value: {{ . | quote }}
             {{- end }}
           {{- include "nodeport.confined" list | nindent 10 }}
+{{- end }}

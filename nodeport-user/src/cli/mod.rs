@@ -77,6 +77,9 @@ enum Command {
     /// What the chart's pods run before and after the agent
     #[command(subcommand, hide = true)]
     Lifecycle(commands::lifecycle::Step),
+    /// Print the JSON Schema of the chart's `flags`
+    #[command(hide = true)]
+    FlagSchema,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
@@ -180,6 +183,7 @@ async fn dispatch(command: Command, common: &Common) -> Result<Outcome> {
             progress::during("gathering", commands::bugreport::run(common, args)).await
         }
         Command::Answer { question } => commands::answer::run(common, &question).await,
+        Command::FlagSchema => commands::lifecycle::flag_schema::print(),
         Command::Lifecycle(step) => commands::lifecycle::run(common, step).await,
         Command::Completions { shell } => generated::print_completions(Cli::command(), shell),
         Command::Manpages { dir } => generated::write_man_pages(Cli::command(), &dir),

@@ -1,5 +1,6 @@
 //! `nodeport lifecycle`: what the chart's pods run before and after the agent. The image has no shell.
 
+pub(crate) mod flag_schema;
 mod removal;
 
 use std::{

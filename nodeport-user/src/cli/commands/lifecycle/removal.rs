@@ -3,7 +3,7 @@
 //! A free lock does not show that an agent has gone for good: it is also free during an eviction or
 //! a restart. So a node is cleaned only once the agents' DaemonSet no longer exists.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
@@ -15,22 +15,30 @@ use tokio::time::{sleep, timeout};
 
 use crate::{cli::output, inspect::Outcome};
 
-/// The chart's DaemonSets. Each labels its pods with its name.
+/// The labels of the chart's pods, and the default names of their DaemonSets.
 const AGENTS: &str = "nodeport";
 const CLEANERS: &str = "nodeport-uninstall";
+
+/// Set by the chart where its objects have another name.
+const NAME_VARIABLE: &str = "NODEPORT_DAEMON_SET";
 
 const PAUSE: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The release in the client's namespace.
 pub(super) struct Release {
+    agents: String,
+    cleaners: String,
     daemon_sets: Api<DaemonSet>,
     pods: Api<Pod>,
 }
 
 impl Release {
     pub(super) fn new(client: Client) -> Self {
+        let agents = env::var(NAME_VARIABLE).unwrap_or_else(|_| AGENTS.to_owned());
         Self {
+            cleaners: format!("{agents}-uninstall"),
+            agents,
             daemon_sets: Api::default_namespaced(client.clone()),
             pods: Api::default_namespaced(client),
         }
@@ -40,8 +48,12 @@ impl Release {
     pub(super) async fn leaves(self, node_name: &str) {
         let here = pods_of(AGENTS).fields(&format!("spec.nodeName={node_name}"));
         retry(async || {
-            let agents = answer(self.daemon_sets.get_opt(AGENTS)).await?;
-            ensure!(agents.is_none(), "the DaemonSet {AGENTS} still exists");
+            let agents = answer(self.daemon_sets.get_opt(&self.agents)).await?;
+            ensure!(
+                agents.is_none(),
+                "the DaemonSet {} still exists",
+                self.agents
+            );
             let pods = answer(self.pods.list(&here)).await?;
             ensure!(pods.items.is_empty(), "the agent has not stopped yet");
             Ok(())
@@ -66,34 +78,42 @@ impl Release {
         output::note(&format!(
             "not every node was clean after {}; those that are not go on forwarding as last programmed: \
              remove the release again, or give up on them with `helm uninstall --no-hooks`, which \
-             leaves their pins until `nodeport uninstall` or a reboot, and the objects named {CLEANERS}",
-            humantime::format_duration(patience)
+             leaves their pins until `nodeport uninstall` or a reboot, and the objects named {}",
+            humantime::format_duration(patience),
+            self.cleaners
         ));
         Ok(Outcome::Finding)
     }
 
     async fn delete_agents(&self) -> Result<()> {
         // Agents that stop with nothing to clean up after them would leave stale forwarding.
-        answer(self.daemon_sets.get(CLEANERS)).await?;
-        if answer(self.daemon_sets.get_opt(AGENTS)).await?.is_some() {
-            answer(self.daemon_sets.delete(AGENTS, &DeleteParams::background())).await?;
+        answer(self.daemon_sets.get(&self.cleaners)).await?;
+        if answer(self.daemon_sets.get_opt(&self.agents))
+            .await?
+            .is_some()
+        {
+            answer(
+                self.daemon_sets
+                    .delete(&self.agents, &DeleteParams::background()),
+            )
+            .await?;
         }
         Ok(())
     }
 
     async fn count_nodes_if_all_are_clean(&self) -> Result<i32> {
-        let cleaners = answer(self.daemon_sets.get(CLEANERS)).await?;
+        let cleaners = answer(self.daemon_sets.get(&self.cleaners)).await?;
         let status = cleaners.status.unwrap_or_default();
         match (status.number_ready, status.desired_number_scheduled) {
-            (_, 0) => bail!("the DaemonSet {CLEANERS} has no node to run on yet"),
+            (_, 0) => bail!("the DaemonSet {} has no node to run on yet", self.cleaners),
             (clean, all) if clean < all => bail!("{clean} of {all} nodes are clean"),
             (_, all) => Ok(all),
         }
     }
 }
 
-fn pods_of(daemon_set: &str) -> ListParams {
-    ListParams::default().labels(&format!("app.kubernetes.io/name={daemon_set}"))
+fn pods_of(label: &str) -> ListParams {
+    ListParams::default().labels(&format!("app.kubernetes.io/name={label}"))
 }
 
 async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
