@@ -4,6 +4,7 @@ pub mod clock;
 pub mod flow_table;
 pub(crate) mod host_route;
 pub mod maps;
+mod memlock;
 pub(crate) mod offloads;
 pub(crate) mod outcomes;
 pub mod pins;

@@ -122,7 +122,8 @@ impl Pins {
             );
         }
         let mut layout = Array::<_, u32>::create(1, 0)
-            .context(format!("cannot create a BPF map; {NEEDED_RIGHTS}"))?;
+            .context(format!("cannot create a BPF map; {NEEDED_RIGHTS}"))
+            .map_err(super::memlock::explain)?;
         layout.set(0, LAYOUT_VERSION, 0)?;
         Ok(layout.pin(self.path(LAYOUT))?)
     }

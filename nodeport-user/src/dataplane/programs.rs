@@ -13,11 +13,12 @@ use aya::{
     programs::{Program, ProgramError},
     util::KernelVersion,
 };
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::{
     flow_table::FLOWS,
     maps::Maps,
+    memlock,
     pins::{NEEDED_RIGHTS, Pins},
 };
 
@@ -59,6 +60,8 @@ pub fn require_supported_kernel() -> Result<KernelVersion> {
 /// Each new loader of aya parses the kernel's BTF if it can open it, which takes some 20 MiB, and our
 /// programs need none. So this one is made while no file can be opened: call it before any thread starts.
 pub fn prepare_loader() -> Result<()> {
+    // The layout's map comes before the others, and the user's other maps may have used up the limit.
+    memlock::raise();
     let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, 0, most)?;
     let loader = new_loader();
@@ -99,10 +102,8 @@ impl Programs {
         flow_entries: u32,
         with_diagnostics: bool,
     ) -> Result<Self> {
-        if require_supported_kernel()? < KernelVersion::new(5, 11, 0) {
-            // These kernels charge maps to this limit. If it stays low, creating them says so.
-            let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-        }
+        require_supported_kernel()?;
+        memlock::raise();
         let log_level = if with_diagnostics { u8::MAX } else { 0 };
         let prepared = PREPARED_LOADER.lock().ok().and_then(|mut slot| slot.take());
         let mut loader = prepared.unwrap_or_else(new_loader);
@@ -113,7 +114,8 @@ impl Programs {
         for (name, path) in pins {
             loader.map_pin_path(name, path);
         }
-        let ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
+        let ebpf = loader.load(OBJECT).context("cannot create the BPF maps");
+        let ebpf = ebpf.map_err(memlock::explain)?;
         Ok(Self {
             ebpf,
             loaded: HashMap::new(),
@@ -167,7 +169,8 @@ fn describe_rejection(name: &str, error: ProgramError) -> anyhow::Error {
         return anyhow!(error).context(format!("cannot load {name}"));
     };
     if io_error.raw_os_error() == Some(libc::EPERM) {
-        return anyhow!("no permission to load BPF programs; {NEEDED_RIGHTS}");
+        let refusal = format!("no permission to load BPF programs; {NEEDED_RIGHTS}");
+        return memlock::explain(anyhow!(io_error).context(refusal));
     }
     let log = verifier_log.to_string();
     let lines: Vec<_> = log.lines().collect();
