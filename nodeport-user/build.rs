@@ -26,13 +26,24 @@ fn build() -> Result<()> {
 }
 
 fn commit() -> String {
-    let git = Command::new("git")
-        .args(["rev-parse", "--short=12", "HEAD"])
-        .output();
-    let printed = git.ok().filter(|git| git.status.success());
-    printed.map_or("unknown".to_owned(), |git| {
-        String::from_utf8_lossy(&git.stdout).trim().to_owned()
-    })
+    // Other builds may lag behind, so that a commit does not compile the crate again.
+    if env::var("PROFILE").is_ok_and(|profile| profile == "release") {
+        let moves = ["HEAD", "logs/HEAD"].map(|file| rev_parse(&["--git-path", file]));
+        for file in moves
+            .iter()
+            .flatten()
+            .filter(|file| fs::exists(file).unwrap_or(false))
+        {
+            println!("cargo::rerun-if-changed={file}");
+        }
+    }
+    rev_parse(&["--short=12", "HEAD"]).unwrap_or_else(|| "unknown".to_owned())
+}
+
+fn rev_parse(question: &[&str]) -> Option<String> {
+    let git = Command::new("git").arg("rev-parse").args(question).output();
+    let git = git.ok().filter(|git| git.status.success())?;
+    Some(String::from_utf8_lossy(&git.stdout).trim().to_owned())
 }
 
 /// bpftool prints an array as text only if its elements' type is named `char`, and no one-byte type

@@ -72,9 +72,6 @@ pub fn bpf_cargo(subcommand: &str, target_dir: &Path) -> Result<Command> {
     let linker = find_linker()?.context(
         "bpf-linker is missing: run `cargo binstall bpf-linker`, or `cargo xtask setup` in a checkout",
     )?;
-    let sources = find_core_sources()?.context(
-        "Rust's sources are missing: run `rustup component add rust-src`, or `cargo xtask setup` in a checkout",
-    )?;
     let arch = env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_else(|_| env::consts::ARCH.to_owned());
     let flags = [
         format!("--cfg=bpf_target_arch=\"{arch}\""),
@@ -91,17 +88,25 @@ pub fn bpf_cargo(subcommand: &str, target_dir: &Path) -> Result<Command> {
         .args([subcommand, "--package", "nodeport-ebpf", "-Zbuild-std=core"])
         .args(["--target", TARGET, "--profile", PROFILE, "--target-dir"])
         .arg(target_dir)
-        // The BPF target has no prebuilt `core`, and building one is unstable.
-        .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         // Under `cargo clippy` the outer wrapper would lint where it should build.
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    use_core_sources(&mut cargo)?;
+    Ok(cargo)
+}
+
+/// Lets `-Zbuild-std` work, for a target that has no prebuilt standard library.
+pub fn use_core_sources(cargo: &mut Command) -> Result<()> {
+    let sources = find_core_sources()?.context(
+        "Rust's sources are missing: run `rustup component add rust-src`, or `cargo xtask setup` in a checkout",
+    )?;
+    cargo.env("RUSTC_BOOTSTRAP", "1");
     // Cargo has no public way to name sources outside the toolchain, where they are only if rustup
     // could not add them.
     if !sources.starts_with(sysroot()?) {
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", sources);
     }
-    Ok(cargo)
+    Ok(())
 }
 
 /// Builds one binary of `nodeport-ebpf` and returns the path of its object.

@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub const REPOSITORY: &str = "localhost/nodeport";
 /// The image that the chart and the manifest name.
 pub const NODEPORT: &str = concat!("localhost/nodeport:", env!("CARGO_PKG_VERSION"));
 
@@ -21,25 +22,32 @@ pub struct Build<'a> {
     pub storage: &'a Path,
 }
 
+/// What goes before any command of buildah's, to keep its own files in one folder.
+pub fn storage_arguments(storage: &Path) -> Vec<OsString> {
+    vec![
+        "--storage-driver=vfs".into(),
+        "--root".into(),
+        storage.join("root").into(),
+        "--runroot".into(),
+        storage.join("run").into(),
+    ]
+}
+
 impl Build<'_> {
     /// For buildah, run as root.
-    pub fn arguments(&self) -> Vec<OsString> {
+    pub fn arguments(&self, further_flags: &[&str]) -> Vec<OsString> {
         let mut target = OsString::from("oci-archive:");
         target.push(self.archive);
         target.push(format!(":{}", self.name));
-        vec![
-            "--storage-driver=vfs".into(),
-            "--root".into(),
-            self.storage.join("root").into(),
-            "--runroot".into(),
-            self.storage.join("run").into(),
-            "bud".into(),
+        let mut arguments = storage_arguments(self.storage);
+        arguments.push("bud".into());
+        arguments.extend(further_flags.iter().map(OsString::from));
+        arguments.extend([
             "--quiet".into(),
             "--cni-config-dir".into(),
             self.storage.join("cni").into(),
             "--isolation=chroot".into(),
             "--pull-never".into(),
-            "--disable-compression=false".into(),
             // The same files make the same image.
             "--timestamp=0".into(),
             "--file".into(),
@@ -47,6 +55,7 @@ impl Build<'_> {
             "--tag".into(),
             target,
             self.context.into(),
-        ]
+        ]);
+        arguments
     }
 }

@@ -10,7 +10,7 @@ use nix::{
 use socket2::{Domain, Socket, Type};
 
 pub use crate::tun::Relay;
-use crate::{Addresses, Namespace};
+use crate::{Addresses, Namespace, tools, wire::Program};
 
 /// A device in a namespace.
 #[derive(Clone, Copy)]
@@ -104,7 +104,15 @@ impl Device<'_> {
     /// Lets this veth's peer run XDP: redirected frames are received only through NAPI, which GRO
     /// turns on, and a checksum left to offload would never be finished after a redirect.
     pub fn face_xdp(self) -> Result<()> {
-        self.offload("gro on tx off")
+        self.offload("gro on tx off")?;
+        if tools::kernel_version()? >= (5, 13) {
+            return Ok(());
+        }
+        // On these kernels only an XDP program turns NAPI on.
+        let name = format!("passing-{}", fastrand::u64(..));
+        let pin = Program::xdp_that_passes()?.pin(self.namespace.sandbox(), &name)?;
+        self.set("xdpdrv off")?;
+        self.set(&format!("xdpdrv pinned {}", pin.display()))
     }
 }
 

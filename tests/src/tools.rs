@@ -1,7 +1,7 @@
 //! Finds the programs that the lab runs.
 
 use std::{
-    env,
+    env, fs,
     path::{self, PathBuf},
 };
 
@@ -97,4 +97,12 @@ pub fn static_nodeport() -> Result<PathBuf> {
     let binary = env::var_os("NODEPORT_STATIC_BIN")
         .context("NODEPORT_STATIC_BIN is not set: run `cargo xtask test --kubelet`")?;
     Ok(path::absolute(binary)?)
+}
+
+/// This machine's, as its first two numbers.
+pub fn kernel_version() -> Result<(u32, u32)> {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let mut numbers = release.split('.').map(str::parse);
+    let mut next = || numbers.next().context("a short kernel release");
+    Ok((next()??, next()??))
 }

@@ -10,10 +10,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nodeport_build::workspace_root;
+use nodeport_build::{use_core_sources, workspace_root};
 use serde_json::Value;
 
 use crate::{
+    arch::Arch,
     process::{Run, step},
     setup,
 };
@@ -29,6 +30,22 @@ pub fn command(subcommand: &str) -> Command {
         }
     }
     cargo
+}
+
+/// `cargo build` for another architecture. What it links is static, so it needs no libraries there.
+pub fn cross_build(arch: Arch) -> Result<Command> {
+    let target = arch.rust_target();
+    let prefix = format!("CARGO_TARGET_{}", target.to_uppercase().replace('-', "_"));
+    let mut cargo = command("build");
+    cargo
+        .args(["--target", &target])
+        .env(format!("{prefix}_LINKER"), arch.cross_gcc())
+        .env(format!("{prefix}_RUSTFLAGS"), crate::static_link::STATIC);
+    if !setup::cross::toolchain(arch)? {
+        cargo.arg("-Zbuild-std");
+        use_core_sources(&mut cargo)?;
+    }
+    Ok(cargo)
 }
 
 /// Where this tool's own builds for the BPF target go.
@@ -50,11 +67,11 @@ pub struct Artifacts(Vec<Value>);
 
 impl Artifacts {
     pub fn build(selection: &[&str]) -> Result<Self> {
-        Self::of_command("build", selection)
+        Self::of_command(command("build"), selection)
     }
 
-    pub fn of_command(subcommand: &str, arguments: &[&str]) -> Result<Self> {
-        let messages = command(subcommand)
+    pub fn of_command(mut cargo: Command, arguments: &[&str]) -> Result<Self> {
+        let messages = cargo
             .arg("--message-format=json-render-diagnostics")
             .args(arguments)
             .stderr(Stdio::inherit())

@@ -1,4 +1,4 @@
-//! The files that deploy and package nodeport: generates the plain manifests, and lints them all.
+//! The files that deploy and package nodeport: generates those that follow from others, and lints them all.
 
 use std::{fs, process::Command};
 
@@ -8,8 +8,10 @@ use nodeport_lab::{
     image,
     tools::{self, KUBERNETES_VERSION},
 };
+use serde_json::Value;
 
 use crate::{
+    cargo::Artifacts,
     process::{Run, step},
     setup,
 };
@@ -21,16 +23,34 @@ const HEADER: &str =
 /// Each file, and the templates that it is made of. The second has a folder of its own, so that
 /// `kubectl apply -f deploy` does not remove what it installs.
 const MANIFESTS: [(&str, &[&str]); 2] = [
-    ("deploy/nodeport.yaml", &["rbac.yaml", "daemonset.yaml"]),
+    (
+        "deploy/nodeport.yaml",
+        &["rbac.yaml", "daemonset.yaml", "monitoring.yaml"],
+    ),
     ("deploy/uninstall/nodeport.yaml", &["uninstall.yaml"]),
 ];
 
 pub fn write_manifests() -> Result<()> {
     setup::shipping::helm()?;
+    write_schema_of_flags()?;
     for (file, templates) in MANIFESTS {
         fs::write(workspace_root().join(file), render(templates)?)?;
         println!("{file}");
     }
+    Ok(())
+}
+
+fn write_schema_of_flags() -> Result<()> {
+    setup::bpf_toolchain()?;
+    // With a test selected, this is the binary that the tests have built already.
+    let built = Artifacts::build(&["--bin=nodeport", "--test=shipping"])?;
+    let flags = (Command::new(built.binary("nodeport")?).arg("flag-schema")).read()?;
+    let name = format!("{CHART}/values.schema.json");
+    let file = workspace_root().join(&name);
+    let mut schema: Value = serde_json::from_str(&fs::read_to_string(&file)?)?;
+    schema["properties"]["flags"] = serde_json::from_str(&flags)?;
+    fs::write(file, format!("{schema:#}\n"))?;
+    println!("{name}");
     Ok(())
 }
 
@@ -53,15 +73,21 @@ pub fn lint() -> Result<()> {
         );
     }
 
-    step("Checking the scripts, the workflow and the Vagrantfile");
+    step("Checking the dependencies' licences and sources");
+    tool("cargo-deny")?
+        .args(["--workspace", "--locked", "check", "licenses", "sources"])
+        .run()?;
+
+    step("Checking the scripts, the workflows and the Vagrantfile");
     let scripts = [
         ".ci/run",
         "tests/src/kubelet/node.sh",
         "vagrant/provision.sh",
+        "xtask/src/setup/qemu.sh",
     ];
     tool("shellcheck")?.args(scripts).run()?;
     tool("actionlint")?
-        .arg(".github/workflows/test.yml")
+        .args(["release", "test"].map(|name| format!(".github/workflows/{name}.yml")))
         .run()?;
     let home = tempfile::tempdir()?;
     tool("vagrant")?
@@ -83,6 +109,7 @@ fn tool(program: &str) -> Result<Command> {
 fn render(templates: &[&str]) -> Result<String> {
     let rendered = tool("helm")?
         .args(["template", "nodeport", CHART, "--namespace=kube-system"])
+        .arg("--set=uninstall.enabled=true")
         .args(["--kube-version", KUBERNETES_VERSION])
         .args(
             templates

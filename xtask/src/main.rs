@@ -1,5 +1,6 @@
 //! The project's tasks. Each one first installs what it needs.
 
+mod arch;
 mod cargo;
 mod demo;
 mod deploy;
@@ -36,11 +37,11 @@ enum Task {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
-    /// Make the static binary's archive and the image, in target/dist
-    Dist,
-    /// Generate the plain manifests from the chart
+    /// Make the archives, the images and the packaged chart, in target/dist
+    Dist(dist::Options),
+    /// Generate the chart's schema of flags from the binary, and the plain manifests from the chart
     Manifest,
-    /// Run rustfmt and clippy on every crate, and check the chart, scripts and Vagrantfile
+    /// Run rustfmt and clippy on every crate, and check the licences, chart, scripts and workflows
     Lint,
     /// Run the lints and all tests, on this kernel and on Debian's in QEMU
     Test(test::Options),
@@ -74,7 +75,7 @@ impl Task {
             Self::Bench { arguments } => run::bench(&arguments),
             Self::Soak(_) => run::soak(),
             Self::SoakAsRoot(options) => soak::run(&options),
-            Self::Dist => dist::run(),
+            Self::Dist(options) => dist::run(&options),
             Self::Manifest => deploy::write_manifests(),
             Self::Lint => test::lint(),
             Self::Test(options) => test::run(&options),

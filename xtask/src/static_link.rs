@@ -5,14 +5,22 @@ use std::{env, ffi::OsString, path::PathBuf, process::Command};
 use anyhow::{Context, Result};
 use nodeport_build::workspace_root;
 
-use crate::{cargo::Artifacts, process::Run};
+use crate::{
+    arch::Arch,
+    cargo::{self, Artifacts},
+    process::Run,
+};
 
-const STATIC: &str = "-Ctarget-feature=+crt-static";
+pub const STATIC: &str = "-Ctarget-feature=+crt-static";
 
-/// In RUSTFLAGS the flag would reach the procedural macros too, which cannot be static.
-pub fn release() -> Result<PathBuf> {
+pub fn release(arch: Arch) -> Result<PathBuf> {
     let selection = ["--release", "--package=nodeport", "--bin=nodeport"];
-    Artifacts::of_command("rustc", &[&selection[..], &["--", STATIC]].concat())?.binary("nodeport")
+    if !arch.is_native() {
+        return Artifacts::of_command(cargo::cross_build(arch)?, &selection)?.binary("nodeport");
+    }
+    // In RUSTFLAGS the flag would reach the procedural macros too, which cannot be static.
+    let arguments = [&selection[..], &["--", STATIC]].concat();
+    Artifacts::of_command(cargo::command("rustc"), &arguments)?.binary("nodeport")
 }
 
 /// Links the tests' own libraries once more. `cargo rustc` builds one package, which has other

@@ -2,21 +2,24 @@
 
 use std::{path::Path, process::Stdio, thread};
 
-use anyhow::{Context, Result};
-use clap::ValueEnum;
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     cargo::{self, Artifacts},
     deploy,
-    guest::{self, Suite},
+    guest::{self, Selection, Suite, wire},
     process::{Run, step},
     root, run,
-    setup::{self, kernel::Series},
+    setup::{
+        self,
+        kernel::{Kernel, Series},
+    },
     static_link,
 };
 
 /// The integration tests that run in guests. `kernel` runs nowhere else.
 const GUEST_TESTS: &[&str] = &["kernel", "packets"];
+const FIRST_TO_TEST_RUN_ON_A_DEVICE: (u32, u32) = (5, 16);
 
 /// Each may have an API server of its own.
 const MOST_TESTS_AT_ONCE: usize = 4;
@@ -28,13 +31,15 @@ pub struct Options {
     /// Run only the guest tests, on this Debian kernel in QEMU; may be repeated
     #[arg(long, value_name = "SERIES")]
     kernel: Vec<Series>,
+    #[command(flatten)]
+    wire: wire::Options,
     /// Run only the tests of the image and the chart under real kubelets
     #[arg(long, conflicts_with = "kernel")]
     kubelet: bool,
     /// Run only the table of real networks, all of it: every network, both of kube-proxy's modes and ours
     #[arg(long, conflicts_with_all = ["kernel", "kubelet"])]
     networks: bool,
-    /// Run only the long forms: the property test with many seeds, and the heaviest loads in their other mode
+    /// Run only the long forms: the property test with many seeds, the heaviest loads in their other mode, and Linux 6.1
     #[arg(long, conflicts_with_all = ["kernel", "kubelet", "networks", "filter"])]
     long: bool,
 }
@@ -50,55 +55,86 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if options.long {
         run_long_form("packets", &["--ignored"])?;
-        return run_long_form("faults", &["--ignored"]);
+        run_long_form("faults", &["--ignored"])?;
+        return test_in_guests(&[Series::Linux6_1], options);
     }
-    let on_host = options.kernel.is_empty();
-    let everything = on_host && filter.is_none();
-    let guests = if everything {
-        Series::value_variants()
-    } else {
-        &options.kernel
-    };
+    if !options.kernel.is_empty() {
+        return test_in_guests(&options.kernel, options);
+    }
+    let everything = filter.is_none();
 
     setup::bpf_toolchain()?;
-    if on_host {
-        setup::tests()?;
-    }
-    let kernels = setup::guests(guests)?;
+    setup::tests()?;
     if everything {
+        setup::guests(Series::USUAL)?;
         quick_lints()?;
     }
-
     step("Building the tests");
-    let built = Artifacts::build(&guest_selection())?;
-    let nodeport = built.binary("nodeport")?;
-    if on_host {
-        setup::release::provide()?;
-        cargo::command("test").arg("--no-run").run()?;
-        thread::scope(|scope| {
-            let linting = everything.then(|| scope.spawn(clippy_in_spare_time));
-            test_on_host(&nodeport, filter)?;
-            linting.map_or(Ok(()), |thread| {
-                thread.join().expect("it reports its errors")
-            })
-        })?;
+    let nodeport = Artifacts::build(&guest_selection())?.binary("nodeport")?;
+    setup::release::provide()?;
+    cargo::command("test").arg("--no-run").run()?;
+    thread::scope(|scope| {
+        let linting = everything.then(|| scope.spawn(clippy_in_spare_time));
+        test_on_host(&nodeport, filter)?;
+        linting.map_or(Ok(()), |thread| {
+            thread.join().expect("it reports its errors")
+        })
+    })?;
+    if !everything {
+        return Ok(());
     }
-    if everything {
-        step("Running the demonstration");
-        run::task_in_lab("demo", &nodeport)?
-            .stdin(Stdio::null())
-            .run()?;
-        test_under_kubelets(None)?;
+    step("Running the demonstration");
+    run::task_in_lab("demo", &nodeport)?
+        .stdin(Stdio::null())
+        .run()?;
+    test_under_kubelets(None)?;
+    test_in_guests(Series::USUAL, options)
+}
+
+fn test_in_guests(series: &[Series], options: &Options) -> Result<()> {
+    setup::bpf_toolchain()?;
+    let kernels = setup::guests(series)?.into_iter();
+    step("Building the guests' tests");
+    let guests = kernels.map(|kernel| Ok((suite_for(&kernel, options)?, kernel)));
+    guest::run_all(&guests.collect::<Result<Vec<_>>>()?)
+}
+
+fn suite_for(kernel: &Kernel, options: &Options) -> Result<Suite> {
+    let filter = options.filter.as_deref();
+    if options.wire.wire {
+        ensure!(kernel.arch.is_native(), "--wire needs an x86-64 guest");
+        setup::lab()?;
+        let built = Artifacts::build(&["--test=wire", "--bin=nodeport"])?;
+        let test = built.integration_test("wire")?;
+        return Ok(Suite {
+            nodeport: built.binary("nodeport")?,
+            selection: Selection::Wire(wire::choose(&test, kernel, filter, options.wire.sample)?),
+            tests: vec![test],
+        });
     }
-    let suite = Suite {
-        nodeport,
-        tests: GUEST_TESTS
-            .iter()
-            .map(|name| built.integration_test(name))
-            .collect::<Result<_>>()?,
-        filter,
+    let (nodeport, built) = if kernel.arch.is_native() {
+        let built = Artifacts::build(&guest_selection())?;
+        (built.binary("nodeport")?, built)
+    } else {
+        let tests = GUEST_TESTS.iter().flat_map(|name| ["--test", name]);
+        let selection: Vec<_> = tests.chain(["--package=nodeport-lab"]).collect();
+        let built = Artifacts::of_command(cargo::cross_build(kernel.arch)?, &selection)?;
+        (static_link::release(kernel.arch)?, built)
     };
-    guest::run_on_all(&kernels, &suite)
+    let mut names = GUEST_TESTS.to_vec();
+    if kernel.version < FIRST_TO_TEST_RUN_ON_A_DEVICE {
+        println!(
+            "[{}] NOT RUN packets: test runs on a chosen device need Linux 5.16",
+            kernel.release
+        );
+        names.retain(|&name| name != "packets");
+    }
+    let tests = names.iter().map(|name| built.integration_test(name));
+    Ok(Suite {
+        nodeport,
+        tests: tests.collect::<Result<_>>()?,
+        selection: Selection::Own(filter.unwrap_or_default().to_owned()),
+    })
 }
 
 const KUBELET_SELECTION: &[&str] = &["--test", "kubelet", "--bin", "nodeport"];

@@ -4,6 +4,7 @@ use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::Path,
+    process::Command,
 };
 
 use anyhow::{Result, ensure};
@@ -18,6 +19,9 @@ use crate::{
 pub const BUSYBOX_IMAGE: &str = "localhost/busybox:lab";
 /// The shipped image, but with BPF programs that the verifier rejects.
 pub const UNLOADABLE_IMAGE: &str = "localhost/nodeport:unloadable";
+
+/// That of an image with the released binary.
+pub const RELEASED_TAG: &str = "released";
 
 const BUSYBOX_CONTAINERFILE: &str = r#"FROM scratch
 COPY busybox /busybox
@@ -47,7 +51,49 @@ pub(super) fn build_all(namespace: &Namespace) -> Result<()> {
         UNLOADABLE_IMAGE,
         &shipped,
         ("nodeport", &without_gpl(nodeport)?),
+    )?;
+    build_released(namespace)
+}
+
+/// That binary was built for the tests, so it needs this machine's libraries.
+fn build_released(namespace: &Namespace) -> Result<()> {
+    let binary = tools::released_nodeport()?;
+    let name = format!("{}:{RELEASED_TAG}", image::REPOSITORY);
+    let root = format!("{}/root", context_of(&name));
+    let listing = Command::new("ldd").arg(&binary).read()?;
+    for library in listing
+        .split_whitespace()
+        .filter(|word| word.starts_with('/'))
+    {
+        write_program(
+            namespace.sandbox(),
+            &format!("{root}{library}"),
+            &fs::read(library)?,
+        )?;
+    }
+    let stripped = tempfile::NamedTempFile::new()?;
+    (Command::new("strip")
+        .arg(binary)
+        .arg("-o")
+        .arg(stripped.path()))
+    .read()?;
+    let containerfile =
+        fs::read_to_string(tools::release_dir()?.join("Containerfile"))? + "COPY root /\n";
+    build(
+        namespace,
+        &name,
+        &containerfile,
+        ("nodeport", &fs::read(stripped)?),
     )
+}
+
+fn context_of(image: &str) -> String {
+    format!("images/{}", image.replace(['/', ':'], "-"))
+}
+
+fn write_program(sandbox: &Sandbox, name: &str, contents: &[u8]) -> Result<()> {
+    let program = sandbox.outside(sandbox.write(name, contents)?);
+    Ok(fs::set_permissions(program, Permissions::from_mode(0o755))?)
 }
 
 /// The programs call helpers that the kernel keeps for those under the GPL.
@@ -70,9 +116,8 @@ fn build(
     (program, contents): (&str, &[u8]),
 ) -> Result<()> {
     let sandbox = namespace.sandbox();
-    let stem = format!("images/{}", name.replace(['/', ':'], "-"));
-    let program = sandbox.write(&format!("{stem}/{program}"), contents)?;
-    fs::set_permissions(sandbox.outside(program), Permissions::from_mode(0o755))?;
+    let stem = context_of(name);
+    write_program(sandbox, &format!("{stem}/{program}"), contents)?;
     let context = Path::new(Sandbox::DIR).join(&stem);
     let build = Build {
         containerfile: &sandbox.write(&format!("{stem}/Containerfile"), containerfile)?,
@@ -83,7 +128,7 @@ fn build(
     };
     namespace
         .command("buildah")?
-        .args(build.arguments())
+        .args(build.arguments(&[]))
         .read()
         .map(drop)
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 pub use self::{
-    images::{BUSYBOX_IMAGE, UNLOADABLE_IMAGE},
+    images::{BUSYBOX_IMAGE, RELEASED_TAG, UNLOADABLE_IMAGE},
     node::Kubelet,
 };
 use crate::{CommandExt, ControlPlane, Feed, Host, Lab, LabOptions, Process, Sandbox, tools};

@@ -1,4 +1,5 @@
-//! The agent's life on a kernel: load, attach, forward, stop, restart, uninstall.
+//! The agent's life on a kernel: load, attach, forward, stop, restart, uninstall. All
+//! of it runs with the capabilities of the shipped pods, and a container's limit on locked memory.
 
 use std::{
     fs,
@@ -10,12 +11,16 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::ProgramInfo;
 use nodeport_lab::{
     Agent, CommandExt, Connection, Dial, Family, Feed, Lab, LabOptions, Mode, Network, Outcome,
-    Pod, Protocol, Sandbox, Service, eventually, network::UPLINK,
+    Pod, Protocol, Run, Sandbox, Service, eventually, network::UPLINK, tools::kernel_version,
 };
+
+use crate::pod::Container;
 
 const LOCAL_PORT: u16 = 30080;
 const REMOTE_PORT: u16 = 30081;
 const FIRST_WITH_TCX: (u32, u32) = (6, 6);
+const FIRST_TO_COUNT: (u32, u32) = (5, 16);
+const FIRST_WITHOUT_MEMLOCK: (u32, u32) = (5, 11);
 const VERIFIER_LIMIT: u32 = 1_000_000;
 
 #[test]
@@ -49,13 +54,13 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
     };
 
     let agent = lab.agent_for(node, mode);
-    start(&lab, &agent, &[])?;
+    start(&lab, &agent, &Container::agent()?, &[])?;
     let attached = Hooks {
         clsact_filters: (kernel_version()? < FIRST_WITH_TCX).into(),
         native_xdp: mode == Mode::Xdp,
     };
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
-    if mode == Mode::Xdp {
+    if mode == Mode::Xdp && kernel_version()? >= FIRST_TO_COUNT {
         report_verifier_headroom(&lab, &agent)?;
     }
     all_forward().context("with the agent running")?;
@@ -73,15 +78,22 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
     all_forward().context("with no agent")?;
     go_on(&mut held).context("with no agent")?;
 
+    let mut container = Container::agent()?.without("SYS_RESOURCE");
+    if kernel_version()? < FIRST_WITHOUT_MEMLOCK {
+        let mut refused = container.confine(agent.run_command(&[])?);
+        Run::of(&mut refused, "")?.expect(2, &["RLIMIT_MEMLOCK", "raiseMemlock"])?;
+        container = Container::agent()?;
+    }
     // The verifier sees the programs' diagnostics only when they are on.
-    start(&lab, &agent, &["--log-level", "debug"])?;
+    start(&lab, &agent, &container, &["--log-level", "debug"])?;
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
     all_forward().context("after a restart")?;
     go_on(&mut held).context("after a restart")?;
     agent.wait_for_log("new flow to node port")?;
 
     agent.stop()?;
-    agent.command(&["uninstall"])?.read()?;
+    let mut cleaner = Container::cleaner()?.confine(agent.command(&["uninstall"])?);
+    cleaner.read()?;
     assert!(!lab.sandbox.outside(agent.pin_dir()).exists());
     // The kernel releases an unpinned link a moment later.
     eventually("nothing is attached", || {
@@ -96,8 +108,10 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
 }
 
 /// A failure carries the whole log, because a verifier's complaint is longer than a log's tail.
-fn start(lab: &Lab, agent: &Agent, flags: &[&str]) -> Result<()> {
-    agent.start(flags).with_context(|| {
+fn start(lab: &Lab, agent: &Agent, container: &Container, flags: &[&str]) -> Result<()> {
+    let command = container.confine(agent.run_command(flags)?);
+    agent.adopt(lab.nodes[0].namespace.spawn("nodeport", command)?);
+    agent.wait_until_ready().with_context(|| {
         let log = Path::new(Sandbox::LOGS).join(format!("{}-nodeport", lab.nodes[0].name()));
         fs::read_to_string(lab.sandbox.outside(log)).unwrap_or_default()
     })
@@ -159,11 +173,4 @@ impl Hooks {
             native_xdp: link.split_whitespace().any(|word| word == "xdp"),
         })
     }
-}
-
-fn kernel_version() -> Result<(u32, u32)> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    let mut numbers = release.split('.').map(str::parse);
-    let mut next = || numbers.next().context("a short kernel release");
-    Ok((next()??, next()??))
 }

@@ -3,3 +3,4 @@
 mod devices;
 mod lifecycle;
 mod networks;
+mod pod;

@@ -1,5 +1,6 @@
 #!/busybox/sh
 # Process 1 of a guest: runs every executable in /tests, reports, and powers off.
+# The kernel's command line names the serial ports OUTPUT and VERDICT.
 set -eu
 export PATH=/sbin:/bin:/busybox
 
@@ -23,19 +24,19 @@ mount -t bpf bpf /sys/fs/bpf
 mkdir /dev/net
 mknod /dev/net/tun c 10 200
 ip link set lo up
-stty -F /dev/ttyS1 -opost
+stty -F "$OUTPUT" -opost
 
-export NODEPORT_BIN=/sbin/nodeport
+export NODEPORT_BIN=/sbin/nodeport NODEPORT_CACHE=/cache
 # Emulation is slow, and the host has run the full number.
 export PROPTEST_CASES=150
 verdict=passed
 for test in /tests/*; do
     echo "     Running ${test##*/} on Linux $(uname -r)"
-    "$test" --color never -- "$(cat /filter)" || verdict=failed
-done </dev/null >/dev/ttyS1 2>&1
+    xargs -a /arguments "$test" --color never || verdict=failed
+done </dev/null >"$OUTPUT" 2>&1
 
-echo $verdict >/dev/ttyS2
+echo $verdict >"$VERDICT"
 # Changing a port's settings waits until its output has left.
-stty -F /dev/ttyS1 opost
-stty -F /dev/ttyS2 -opost
+stty -F "$OUTPUT" opost
+stty -F "$VERDICT" -opost
 poweroff -f

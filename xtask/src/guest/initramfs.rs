@@ -9,14 +9,43 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nodeport_lab::tools::require;
+use nodeport_lab::tools::{self, require};
 
-use super::Suite;
-use crate::{process::Run, setup::kernel::Kernel};
+use super::{Selection, Suite};
+use crate::{
+    arch::Arch,
+    process::Run,
+    setup::{cross, kernel::Kernel},
+};
 
 /// The real programs, where busybox has none or a lesser one.
 const PROGRAMS: &[&str] = &[
     "bpftool", "bridge", "ethtool", "ip", "modprobe", "nft", "tc", "wg",
+];
+
+const WIRE_PROGRAMS: &[&str] = &[
+    "conntrack",
+    "ip6tables",
+    "ip6tables-restore",
+    "ip6tables-save",
+    "iptables",
+    "iptables-restore",
+    "iptables-save",
+];
+/// iptables loads its matches and targets from here.
+const XTABLES: &str = "/usr/lib/x86_64-linux-gnu/xtables";
+/// Large, so only for the wire tests of this module.
+const CLUSTER_PROGRAMS: (&str, &[&str]) = (
+    "kube_proxy::",
+    &["etcd", "kube-apiserver", "kube-proxy", "openssl"],
+);
+/// The wire tests write rules and policies of many kinds, so they get every module in these.
+const WIRE_MODULE_FOLDERS: &[&str] = &[
+    "crypto",
+    "net/ipv4/netfilter",
+    "net/ipv6/netfilter",
+    "net/netfilter",
+    "net/sched",
 ];
 
 /// The kernel loads these, and what they depend on, when a test first uses them.
@@ -64,21 +93,45 @@ const MODULES: &[&str] = &[
 /// Returns the path of the archive, which it makes in `scratch`.
 pub fn build(kernel: &Kernel, suite: &Suite, scratch: &Path) -> Result<PathBuf> {
     let tree = Tree(scratch.join("root"));
-    tree.add_busybox()?;
-    for program in PROGRAMS {
-        tree.add_program(&require(program)?, &Path::new("sbin").join(program))?;
+    match kernel.arch.is_native() {
+        true => tree.add_own_userland()?,
+        false => tree.add_foreign_userland(kernel.arch)?,
     }
+    tree.link_applets()?;
     tree.add_program(&suite.nodeport, Path::new("sbin/nodeport"))?;
     for test in &suite.tests {
         let name = test.file_name().context("a test has no file name")?;
         tree.add_program(test, &Path::new("tests").join(name))?;
     }
-    tree.add_modules(kernel)?;
-    fs::write(tree.0.join("filter"), suite.filter.unwrap_or_default())?;
+    let (arguments, further_modules) = match &suite.selection {
+        Selection::Own(filter) => (format!("-- {filter}"), Vec::new()),
+        Selection::Wire(names) => {
+            tree.add_wire_tools(names)?;
+            (
+                format!("--exact {}", names.join(" ")),
+                wire_modules(kernel)?,
+            )
+        }
+    };
+    tree.add_modules(kernel, &further_modules)?;
+    fs::write(tree.0.join("arguments"), arguments)?;
     let init = tree.0.join("init");
     fs::write(&init, include_str!("init.sh"))?;
     fs::set_permissions(init, Permissions::from_mode(0o755))?;
     tree.pack(scratch)
+}
+
+fn wire_modules(kernel: &Kernel) -> Result<Vec<String>> {
+    let all = (kernel.root).join(format!("lib/modules/{}/kernel", kernel.release));
+    let mut names = Vec::new();
+    for folder in WIRE_MODULE_FOLDERS {
+        for entry in fs::read_dir(all.join(folder))? {
+            let file = entry?.file_name();
+            let name = file.to_str().and_then(|file| file.split_once(".ko"));
+            names.extend(name.map(|(name, _)| name.to_owned()));
+        }
+    }
+    Ok(names)
 }
 
 struct Tree(PathBuf);
@@ -106,26 +159,82 @@ impl Tree {
         Ok(())
     }
 
-    fn add_busybox(&self) -> Result<()> {
-        let busybox = require("busybox")?;
-        self.add_program(&busybox, Path::new("bin/busybox"))?;
+    fn add_tools(&self, programs: &[&str]) -> Result<()> {
+        (programs.iter())
+            .try_for_each(|name| self.add_program(&require(name)?, &Path::new("sbin").join(name)))
+    }
+
+    fn add_folder(&self, source: &Path, place: &str) -> Result<()> {
+        let place = self.0.join(place.trim_start_matches('/'));
+        fs::create_dir_all(&place)?;
+        let mut copy = Command::new("cp");
+        copy.arg("--archive").arg(source.join(".")).arg(place).run()
+    }
+
+    fn add_own_userland(&self) -> Result<()> {
+        self.add_program(&require("busybox")?, Path::new("bin/busybox"))?;
         // Busybox's own shell would run its applets in place of the real programs.
         self.add_program(Path::new("/bin/sh"), Path::new("bin/sh"))?;
+        self.add_tools(PROGRAMS)
+    }
+
+    /// With all of its libraries, since ldd cannot say which are needed.
+    fn add_foreign_userland(&self, arch: Arch) -> Result<()> {
+        let root = cross::userland(arch)?;
+        for folder in [
+            "lib".to_owned(),
+            format!("usr/lib/{}-linux-gnu", arch.name()),
+        ] {
+            self.add_folder(&root.join(&folder), &folder)?;
+        }
+        let tools = PROGRAMS.iter().map(|&name| (name, format!("sbin/{name}")));
+        let basics = [("busybox", "bin/busybox"), ("dash", "bin/sh")];
+        for (name, place) in tools.chain(basics.map(|(name, place)| (name, place.to_owned()))) {
+            // The package's own link would lead out of the root.
+            let name = if name == "modprobe" { "kmod" } else { name };
+            let folders = ["bin", "sbin", "usr/bin", "usr/sbin"].into_iter();
+            let source = (folders.map(|folder| root.join(folder).join(name)))
+                .find(|path| path.is_file())
+                .with_context(|| format!("{} has no {name}; remove it", root.display()))?;
+            self.add_file(&source, Path::new(&place))?;
+        }
+        Ok(())
+    }
+
+    fn add_wire_tools(&self, tests: &[String]) -> Result<()> {
+        self.add_tools(WIRE_PROGRAMS)?;
+        self.add_folder(Path::new(XTABLES), XTABLES)?;
+        self.add_folder(&tools::cni_plugins()?, "cache/cni")?;
+        let (module, programs) = CLUSTER_PROGRAMS;
+        if tests.iter().any(|name| name.starts_with(module)) {
+            self.add_tools(programs)?;
+            let settings = Path::new("/usr/lib/ssl/openssl.cnf");
+            self.add_file(settings, settings)?;
+        }
+        Ok(())
+    }
+
+    fn link_applets(&self) -> Result<()> {
         let applets = self.0.join("busybox");
         fs::create_dir(&applets)?;
-        for applet in Command::new(busybox).arg("--list").read()?.lines() {
+        for applet in Command::new(require("busybox")?)
+            .arg("--list")
+            .read()?
+            .lines()
+        {
             symlink("/bin/busybox", applets.join(applet))?;
         }
         Ok(())
     }
 
-    fn add_modules(&self, kernel: &Kernel) -> Result<()> {
+    fn add_modules(&self, kernel: &Kernel, further: &[String]) -> Result<()> {
         let root = kernel.root.canonicalize()?;
         let plan = Command::new(require("modprobe")?)
             .args(["--config", "/dev/null", "--show-depends", "--all"])
             .args(["--set-version", &kernel.release, "--dirname"])
             .arg(&root)
             .args(MODULES)
+            .args(further)
             .read()?;
         let modules: BTreeSet<_> = plan
             .lines()

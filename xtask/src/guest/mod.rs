@@ -1,50 +1,48 @@
 //! Runs test executables on another kernel, in QEMU.
 
 mod initramfs;
+mod machine;
+pub mod wire;
 
 use std::{
     fs,
     io::{self, BufRead, BufReader},
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Stdio,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
 
-use crate::{
-    process::step,
-    setup::{kernel::Kernel, qemu},
-};
+use crate::{process::step, setup::kernel::Kernel};
 
-/// Ends a guest that hangs. Emulation on a busy machine is slow, so it is generous.
-const TIME_LIMIT: &str = "30m";
+/// These end a guest that hangs. Emulation on a busy machine is slow, so they are generous.
+const TIME_LIMIT: Duration = Duration::from_mins(30);
+const FURTHER_TIME_FOR_EACH_WIRE_TEST: Duration = Duration::from_mins(2);
 const TIMED_OUT: i32 = 124;
-/// Two NICs on a hub that joins them to each other and to nothing else.
-const NICS: [&str; 8] = [
-    "-netdev",
-    "hubport,id=near,hubid=0",
-    "-device",
-    "virtio-net-pci,netdev=near,romfile=",
-    "-netdev",
-    "hubport,id=far,hubid=0",
-    "-device",
-    "virtio-net-pci,netdev=far,romfile=",
-];
 
-pub struct Suite<'a> {
+pub struct Suite {
     pub nodeport: PathBuf,
     pub tests: Vec<PathBuf>,
-    pub filter: Option<&'a str>,
+    pub selection: Selection,
+}
+
+pub enum Selection {
+    /// The guests' own tests whose names contain this.
+    Own(String),
+    /// The wire tests of these names.
+    Wire(Vec<String>),
 }
 
 /// All at once, since one guest keeps little more than one core busy.
-pub fn run_on_all(kernels: &[Kernel], suite: &Suite) -> Result<()> {
+pub fn run_all(guests: &[(Suite, Kernel)]) -> Result<()> {
     thread::scope(|scope| {
-        let start = |kernel| scope.spawn(move || run(kernel, suite));
-        let guests: Vec<_> = kernels.iter().map(start).collect();
-        let mut guests = guests.into_iter();
-        guests.try_for_each(|guest| guest.join().expect("it reports its errors"))
+        let running: Vec<_> = (guests.iter())
+            .map(|(suite, kernel)| scope.spawn(|| run(kernel, suite)))
+            .collect();
+        let mut running = running.into_iter();
+        running.try_for_each(|guest| guest.join().expect("it reports its errors"))
     })
 }
 
@@ -52,24 +50,11 @@ fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
     step(format!("Testing on Linux {} in QEMU", kernel.release));
     let scratch = tempfile::tempdir()?;
     let archive = initramfs::build(kernel, suite, scratch.path())?;
-
-    // Three serial ports: the kernel's log, the tests' output, and the verdict.
-    let mut qemu = Command::new("timeout")
-        .args(["--foreground", TIME_LIMIT])
-        .arg(nodeport_lab::tools::require(qemu::PROGRAM)?)
-        .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "2G"])
-        .args(["-nodefaults", "-no-reboot", "-display", "none"])
-        .args(NICS)
-        .args(["-serial", "file:console", "-serial", "stdio"])
-        .args(["-serial", "file:verdict"])
-        .args([
-            "-append",
-            "console=ttyS0 quiet panic=-1 oops=panic mitigations=off",
-        ])
-        .arg("-kernel")
-        .arg(std::path::absolute(kernel.image())?)
-        .arg("-initrd")
-        .arg(archive)
+    let limit = match &suite.selection {
+        Selection::Own(_) => TIME_LIMIT,
+        Selection::Wire(names) => TIME_LIMIT + FURTHER_TIME_FOR_EACH_WIRE_TEST * names.len() as u32,
+    };
+    let mut qemu = machine::command(kernel, &archive, limit)?
         .current_dir(&scratch)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -88,7 +73,7 @@ fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
     let problem = match recorded("verdict").as_str() {
         "passed" => return Ok(()),
         "failed" => "tests failed".to_owned(),
-        _ if status.code() == Some(TIMED_OUT) => format!("the guest ran for over {TIME_LIMIT}"),
+        _ if status.code() == Some(TIMED_OUT) => format!("the guest ran for over {limit:?}"),
         _ => format!("the guest stopped before its tests ended (QEMU's {status})"),
     };
     eprintln!("The guest's console:\n{}", recorded("console"));

@@ -62,11 +62,12 @@ pub fn unpack_into(package: &str, folder: &Path) -> Result<()> {
             .read()
     })?;
     let archive = fs::read_dir(&download)?.next();
-    Command::new("dpkg-deb")
-        .arg("--extract")
-        .arg(archive.context("apt downloaded nothing")??.path())
-        .arg(folder)
-        .run()
+    extract(&archive.context("apt downloaded nothing")??.path(), folder)
+}
+
+pub fn extract(archive: &Path, folder: &Path) -> Result<()> {
+    let mut dpkg = Command::new("dpkg-deb");
+    dpkg.arg("--extract").args([archive, folder]).run()
 }
 
 pub fn is_installed(package: &str) -> bool {
@@ -78,7 +79,11 @@ pub fn is_installed(package: &str) -> bool {
 
 /// The direct dependencies of a package; none if apt does not know it.
 pub fn dependencies(package: &str) -> Vec<String> {
-    let listing = Command::new("apt-cache")
+    dependencies_by(Command::new("apt-cache"), package)
+}
+
+pub fn dependencies_by(mut apt_cache: Command, package: &str) -> Vec<String> {
+    let listing = apt_cache
         .args(["depends", package])
         .env("LC_ALL", "C")
         .read()

@@ -11,29 +11,60 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nodeport_build::cache_dir;
 use nodeport_lab::tools;
+use tempfile::TempDir;
 
-use super::apt;
-use crate::process::Run;
+use super::{apt, foreign::Release};
+use crate::{arch::Arch, process::Run};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Series {
+    #[value(name = "5.10")]
+    Linux5_10,
     #[value(name = "6.1")]
     Linux6_1,
     #[value(name = "6.12")]
     Linux6_12,
+    /// Linux 6.1, with the binary of the arm64 archive
+    Arm64,
 }
 
 impl Series {
-    fn number(self) -> &'static str {
+    /// The oldest that is supported, and one with TCX.
+    pub const USUAL: &[Self] = &[Self::Linux5_10, Self::Linux6_12];
+
+    fn version(self) -> (u32, u32) {
         match self {
-            Self::Linux6_1 => "6.1",
-            Self::Linux6_12 => "6.12",
+            Self::Linux5_10 => (5, 10),
+            Self::Linux6_1 | Self::Arm64 => (6, 1),
+            Self::Linux6_12 => (6, 12),
+        }
+    }
+
+    fn number(self) -> String {
+        format!("{}.{}", self.version().0, self.version().1)
+    }
+
+    pub fn arch(self) -> Arch {
+        match self {
+            Self::Arm64 => Arch::Aarch64,
+            _ => Arch::X86_64,
         }
     }
 
     /// The newest image of the series. The cloud flavour is small and has every network driver
     /// that a guest can use.
-    fn package(self) -> Result<String> {
+    fn unpack(self) -> Result<TempDir> {
+        let codename = match self {
+            Self::Linux5_10 => "bullseye",
+            Self::Arm64 => "bookworm",
+            _ => return apt::retry_with_fresh_lists(|| apt::unpack(&self.own_package()?)),
+        };
+        let release = Release::open(codename, self.arch())?;
+        let image = release.resolve(&format!("linux-image-cloud-{}", self.arch().platform()))?;
+        release.unpack(&image)
+    }
+
+    fn own_package(self) -> Result<String> {
         let number = self.number();
         [
             format!("linux-image-{number}-cloud-amd64"),
@@ -51,26 +82,32 @@ pub struct Kernel {
     pub root: PathBuf,
     /// As `uname -r` prints it.
     pub release: String,
+    pub version: (u32, u32),
+    pub arch: Arch,
 }
 
 impl Kernel {
     pub(super) fn provide(series: Series) -> Result<Self> {
         ensure!(ARCH == "x86_64", "guest kernels need an x86-64 machine");
-        let root = cache_dir()?.join(format!("linux-{}", series.number()));
+        let suffix = match series.arch() {
+            Arch::X86_64 => "",
+            Arch::Aarch64 => "-arm64",
+        };
+        let root = cache_dir()?.join(format!("linux-{}{suffix}", series.number()));
         if !root.exists() {
             apt::require_apt(&format!("Linux {}, in {}", series.number(), root.display()))?;
-            let files = apt::retry_with_fresh_lists(|| apt::unpack(&series.package()?))?;
+            let files = series.unpack()?;
             // Newer packages follow the merged /usr; kmod looks in /lib.
             if !files.path().join("lib").exists() {
                 symlink("usr/lib", files.path().join("lib"))?;
             }
-            Self::unpacked_in(files.path().into())?.index_modules_in(files.path())?;
+            Self::unpacked_in(files.path().into(), series)?.index_modules_in(files.path())?;
             super::keep(files.path(), &root)?;
         }
-        Self::unpacked_in(root)
+        Self::unpacked_in(root, series)
     }
 
-    fn unpacked_in(root: PathBuf) -> Result<Self> {
+    fn unpacked_in(root: PathBuf, series: Series) -> Result<Self> {
         let release = fs::read_dir(root.join("boot"))
             .into_iter()
             .flatten()
@@ -79,7 +116,12 @@ impl Kernel {
                 Some(name.to_str()?.strip_prefix("vmlinuz-")?.to_owned())
             })
             .with_context(|| format!("{} holds no kernel; remove it", root.display()))?;
-        Ok(Self { root, release })
+        Ok(Self {
+            root,
+            release,
+            version: series.version(),
+            arch: series.arch(),
+        })
     }
 
     /// Writes the index that modprobe needs for this kernel's modules under `root`.

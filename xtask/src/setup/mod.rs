@@ -2,7 +2,9 @@
 
 mod apt;
 mod conda;
+pub mod cross;
 mod download;
+mod foreign;
 pub mod kernel;
 mod kubernetes;
 pub mod qemu;
@@ -13,7 +15,6 @@ pub mod shipping;
 use std::{fs, panic, path::Path, thread};
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
 use nodeport_build::cache_dir;
 use nodeport_lab::tools;
 
@@ -44,6 +45,7 @@ const GUEST_TOOLS: &[Tool] = &[
     ("wg", "wireguard-tools"),
     ("xz", "xz-utils"),
 ];
+const UNIT_CHECKERS: &[Tool] = &[("man", "man-db"), ("systemd-analyze", "systemd")];
 /// These are unpacked into the cache: installing them would start a database on the user's
 /// machine, and replace the busybox that it boots with.
 const ETCD: &[Tool] = &[("etcd", "etcd-server"), ("etcdctl", "etcd-client")];
@@ -56,7 +58,7 @@ pub fn everything() -> Result<()> {
     tests()?;
     release::provide()?;
     shipping::kubelets()?;
-    guests(Series::value_variants())?;
+    guests(Series::USUAL)?;
     step("Everything is installed");
     Ok(())
 }
@@ -81,6 +83,8 @@ pub fn lab() -> Result<()> {
 pub fn tests() -> Result<()> {
     lab()?;
     kubernetes::provide_old_api_server()?;
+    install(UNIT_CHECKERS)?;
+    shipping::prometheus()?;
     shipping::helm()
 }
 
@@ -107,7 +111,9 @@ pub fn guests(series: &[Series]) -> Result<Vec<Kernel>> {
     if !series.is_empty() {
         install(&[NETWORK_TOOLS, GUEST_TOOLS].concat())?;
         unpack(BUSYBOX)?;
-        qemu::provide()?;
+    }
+    for series in series {
+        qemu::provide(series.arch())?;
     }
     series.iter().copied().map(Kernel::provide).collect()
 }

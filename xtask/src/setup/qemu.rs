@@ -11,29 +11,32 @@ use nodeport_build::cache_dir;
 use nodeport_lab::tools;
 
 use super::apt;
+use crate::arch::Arch;
 
-pub const PROGRAM: &str = "qemu-system-x86_64";
-const EMULATOR: &str = "qemu-system-x86";
-const PARTS: [&str; 4] = [
-    EMULATOR,
-    "qemu-system-common",
-    "qemu-system-data",
-    "seabios",
-];
+const SHARED_PARTS: [&str; 3] = ["qemu-system-common", "qemu-system-data", "seabios"];
 
-pub fn provide() -> Result<()> {
-    if tools::find(PROGRAM).is_some() {
+pub fn program(arch: Arch) -> String {
+    format!("qemu-system-{}", arch.name())
+}
+
+pub fn provide(arch: Arch) -> Result<()> {
+    let program = program(arch);
+    let emulator = match arch {
+        Arch::X86_64 => "qemu-system-x86",
+        Arch::Aarch64 => "qemu-system-arm",
+    };
+    if tools::find(&program).is_some() {
         return Ok(());
     }
-    let prefix = cache_dir()?.join("qemu");
+    let prefix = cache_dir()?.join(&program);
     if !prefix.exists() {
         let files = super::workbench()?;
-        for package in PARTS {
+        for package in SHARED_PARTS.into_iter().chain([emulator]) {
             apt::unpack_into(package, files.path())?;
         }
         super::keep(files.path(), &prefix)?;
     }
-    let dependencies = apt::dependencies(EMULATOR);
+    let dependencies = apt::dependencies(emulator);
     let libraries: Vec<_> = (dependencies.iter().map(String::as_str))
         .filter(|package| package.starts_with("lib") && !apt::is_installed(package))
         .collect();
@@ -42,8 +45,8 @@ pub fn provide() -> Result<()> {
     }
 
     let workbench = super::workbench()?;
-    let launcher = workbench.path().join(PROGRAM);
+    let launcher = workbench.path().join(&program);
     fs::write(&launcher, include_str!("qemu.sh"))?;
     fs::set_permissions(&launcher, Permissions::from_mode(0o755))?;
-    super::keep(&launcher, &tools::unpacked_programs()?.join(PROGRAM))
+    super::keep(&launcher, &tools::unpacked_programs()?.join(program))
 }

@@ -1,6 +1,6 @@
 //! What packaging needs, and running pods under a real kubelet.
 
-use std::process::Command;
+use std::{env::consts::ARCH, process::Command};
 
 use anyhow::Result;
 use nodeport_lab::tools;
@@ -9,6 +9,8 @@ use super::{Tool, conda, download, install, unpack, unpack_from};
 use crate::process::{Run, step};
 
 const HELM_VERSION: &str = "4.2.0";
+const CARGO_DENY_VERSION: &str = "0.19.0";
+const PROMETHEUS_VERSION: &str = "2.34.0";
 const ACTIONLINT_VERSION: &str = "1.7.12";
 
 /// These are unpacked into the cache: installing containerd would start it on the user's machine.
@@ -43,6 +45,7 @@ pub fn linters() -> Result<()> {
         ("vagrant", "vagrant vagrant-libvirt"),
     ])?;
     helm()?;
+    cargo_deny()?;
     let release = format!(
         "https://github.com/rhysd/actionlint/releases/download/v{ACTIONLINT_VERSION}/actionlint_{ACTIONLINT_VERSION}"
     );
@@ -51,7 +54,22 @@ pub fn linters() -> Result<()> {
         conda_package: format!("actionlint={ACTIONLINT_VERSION}"),
         archive: format!("{release}_linux_{}.tar.gz", download::architecture()),
         checksums: format!("{release}_checksums.txt"),
-        member: "actionlint".to_owned(),
+        folder: String::new(),
+    }
+    .provide()
+}
+
+fn cargo_deny() -> Result<()> {
+    let name = format!("cargo-deny-{CARGO_DENY_VERSION}-{ARCH}-unknown-linux-musl");
+    let archive = format!(
+        "https://github.com/EmbarkStudios/cargo-deny/releases/download/{CARGO_DENY_VERSION}/{name}.tar.gz"
+    );
+    Release {
+        program: "cargo-deny",
+        conda_package: format!("cargo-deny={CARGO_DENY_VERSION}"),
+        checksums: format!("{archive}.sha256"),
+        archive,
+        folder: name,
     }
     .provide()
 }
@@ -64,7 +82,26 @@ pub fn helm() -> Result<()> {
         conda_package: format!("kubernetes-helm={HELM_VERSION}"),
         checksums: format!("{archive}.sha256sum"),
         archive,
-        member: format!("{platform}/helm"),
+        folder: platform,
+    }
+    .provide()
+}
+
+pub fn prometheus() -> Result<()> {
+    // Debian's server cannot discover pods.
+    unpack(&[("promtool", "prometheus")])?;
+    let name = format!(
+        "prometheus-{PROMETHEUS_VERSION}.linux-{}",
+        download::architecture()
+    );
+    let release =
+        format!("https://github.com/prometheus/prometheus/releases/download/v{PROMETHEUS_VERSION}");
+    Release {
+        program: "prometheus",
+        conda_package: format!("prometheus={PROMETHEUS_VERSION}"),
+        archive: format!("{release}/{name}.tar.gz"),
+        checksums: format!("{release}/sha256sums.txt"),
+        folder: name,
     }
     .provide()
 }
@@ -75,8 +112,8 @@ struct Release {
     conda_package: String,
     archive: String,
     checksums: String,
-    /// Its path in the archive.
-    member: String,
+    /// Where the archive has it.
+    folder: String,
 }
 
 impl Release {
@@ -87,18 +124,20 @@ impl Release {
             return Ok(());
         }
         let bench = super::workbench()?;
-        if conda::is_available() {
+        let folder = if conda::is_available() {
             let prefix = bench.path().join("prefix");
             conda::create(&prefix, &[self.conda_package])?;
-            return super::keep(&prefix.join("bin").join(self.program), &place);
-        }
-        step(format!("Downloading {}", self.archive));
-        let archive = bench.path().join("archive");
-        download::verified(&self.archive, &self.checksums, &archive)?;
-        Command::new("tar")
-            .current_dir(&bench)
-            .args(["--extract", "--gzip", "--file=archive", &self.member])
-            .run()?;
-        super::keep(&bench.path().join(&self.member), &place)
+            prefix.join("bin")
+        } else {
+            step(format!("Downloading {}", self.archive));
+            let archive = bench.path().join("archive");
+            download::verified(&self.archive, &self.checksums, &archive)?;
+            Command::new("tar")
+                .current_dir(&bench)
+                .args(["--extract", "--gzip", "--file=archive"])
+                .run()?;
+            bench.path().join(self.folder)
+        };
+        super::keep(&folder.join(self.program), &place)
     }
 }

@@ -1,0 +1,47 @@
+//! The emulated machine.
+
+use std::{path::Path, process::Command, time::Duration};
+
+use anyhow::Result;
+use nodeport_lab::tools;
+
+use crate::{
+    arch::Arch,
+    setup::{kernel::Kernel, qemu},
+};
+
+/// Two NICs on a hub that joins them to each other and to nothing else.
+const NICS: &str = "-netdev hubport,id=near,hubid=0 -device virtio-net-pci,netdev=near,romfile=
+    -netdev hubport,id=far,hubid=0 -device virtio-net-pci,netdev=far,romfile=";
+const PORTS: &str =
+    "-serial file:console -chardev stdio,id=output -chardev file,id=verdict,path=verdict";
+/// Hardening guards nothing here, and is slow to emulate.
+const BOOT: &str =
+    "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 hardened_usercopy=off";
+
+/// It prints the tests' output, and writes the files `console` and `verdict` in its working folder.
+pub fn command(kernel: &Kernel, initramfs: &Path, limit: Duration) -> Result<Command> {
+    // The newest processors' features, such as five-level paging, only slow the emulation down.
+    let (board, devices) = match kernel.arch {
+        Arch::X86_64 => (
+            "-cpu Nehalem -device isa-serial,chardev=output -device isa-serial,chardev=verdict",
+            "console=ttyS0 OUTPUT=/dev/ttyS1 VERDICT=/dev/ttyS2",
+        ),
+        Arch::Aarch64 => (
+            "-machine virt -cpu cortex-a72 -device pci-serial,chardev=output -device pci-serial,chardev=verdict",
+            "console=ttyAMA0 OUTPUT=/dev/ttyS0 VERDICT=/dev/ttyS1",
+        ),
+    };
+    let common = "-accel tcg -smp 2 -m 3G -nodefaults -no-reboot -display none";
+    let mut command = Command::new("timeout");
+    command
+        .args(["--foreground", &limit.as_secs().to_string()])
+        .arg(tools::require(&qemu::program(kernel.arch))?)
+        .args([common, PORTS, board, NICS].join(" ").split_whitespace())
+        .args(["-append", &format!("{BOOT} {devices}")])
+        .arg("-kernel")
+        .arg(std::path::absolute(kernel.image())?)
+        .arg("-initrd")
+        .arg(initramfs);
+    Ok(command)
+}

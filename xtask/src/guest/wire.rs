@@ -1,0 +1,69 @@
+//! Chooses the wire tests that a guest runs.
+
+use std::{path::Path, process::Command};
+
+use anyhow::{Result, ensure};
+
+use crate::{process::Run, setup::kernel::Kernel};
+
+/// The tests with this in their names attach another owner's program by TCX.
+const NEEDS_TCX: &str = "_tcx_";
+const FIRST_WITH_TCX: (u32, u32) = (6, 6);
+
+#[derive(clap::Args)]
+#[group(id = "wire_options")]
+pub struct Options {
+    /// In the guests, run the wire tests in place of their own; the filter may be a list with commas
+    #[arg(long, requires = "kernel")]
+    pub wire: bool,
+    /// With --wire, run one variant of each case; another N picks other variants
+    #[arg(long, value_name = "N", requires = "wire")]
+    pub sample: Option<usize>,
+}
+
+/// Says which tests the kernel cannot run, and returns the others.
+pub fn choose(
+    executable: &Path,
+    kernel: &Kernel,
+    filter: Option<&str>,
+    sample: Option<usize>,
+) -> Result<Vec<String>> {
+    let listing = Command::new(executable)
+        .args(["--list", "--format=terse", "--"])
+        .args(filter.into_iter().flat_map(|list| list.split(',')))
+        .read()?;
+    let listed = listing
+        .lines()
+        .filter_map(|line| line.strip_suffix(": test"));
+    let (impossible, possible): (Vec<_>, Vec<_>) =
+        listed.partition(|name| name.contains(NEEDS_TCX) && kernel.version < FIRST_WITH_TCX);
+    for name in impossible {
+        println!("[{}] NOT RUN {name}: TCX needs Linux 6.6", kernel.release);
+    }
+    ensure!(!possible.is_empty(), "no wire test is left to run");
+    let chosen = match sample {
+        Some(offset) => one_of_each(&possible, offset),
+        None => possible,
+    };
+    Ok(chosen.into_iter().map(str::to_owned).collect())
+}
+
+/// Takes the variants in turn. Variants are the tests of one module.
+fn one_of_each<'a>(names: &[&'a str], offset: usize) -> Vec<&'a str> {
+    let module = |name: &'a str| name.rsplit_once("::").map_or(name, |(module, _)| module);
+    let cases = names.chunk_by(|one, other| module(one) == module(other));
+    (cases.zip(offset..))
+        .map(|(variants, turn)| variants[turn % variants.len()])
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_sample_has_every_case_and_varies_the_variant() {
+        let names = ["a::x::tc", "a::x::xdp", "a::y::tc", "a::y::xdp", "b::z::tc"];
+        let sample = |offset| super::one_of_each(&names, offset);
+        assert_eq!(sample(0), ["a::x::tc", "a::y::xdp", "b::z::tc"]);
+        assert_eq!(sample(1), ["a::x::xdp", "a::y::tc", "b::z::tc"]);
+    }
+}
