@@ -24,6 +24,13 @@ pub fn shipped(file: &str) -> PathBuf {
     nodeport_build::workspace_root().join("deploy").join(file)
 }
 
+/// A runtime cannot give a pod CAP_SYS_RESOURCE where this machine is a container that lacks it.
+pub fn may_raise_limits() -> bool {
+    const SYS_RESOURCE: libc::c_ulong = 24;
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::prctl(libc::PR_CAPBSET_READ, SYS_RESOURCE) == 1 }
+}
+
 pub fn name_of(object: &Value) -> String {
     object["metadata"]["name"]
         .as_str()
@@ -63,7 +70,7 @@ fn ready_without(lab: &KubeletLab, old: &[String]) -> Result<Vec<Value>> {
     })
 }
 
-/// Makes a change that replaces every agent, under load, and checks that the maps stay the same ones.
+/// Makes a change that replaces every agent, under load, and checks that no map is replaced.
 pub fn replace_all(lab: &KubeletLab, change: impl FnOnce() -> Result<String>) -> Result<()> {
     let old: Vec<_> = ready(lab)?.iter().map(name_of).collect();
     let maps = || -> Result<BTreeSet<_>> {
@@ -82,7 +89,7 @@ pub fn replace_all(lab: &KubeletLab, change: impl FnOnce() -> Result<String>) ->
         }
         follow_changes(lab)
     })?;
-    ensure!(maps()? == before, "the maps were replaced");
+    ensure!(maps()?.is_superset(&before), "the maps were replaced");
     Ok(())
 }
 
@@ -126,7 +133,7 @@ pub fn are_removed_by(
     }
     within(ROLLOUT, "no object of nodeport's is left", || {
         let left = lab.kubectl(
-            "get daemonsets,jobs,pods,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings
+            "get daemonsets,jobs,pods,services,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings
              --namespace=kube-system --output=name",
         )?;
         let left: Vec<_> = left

@@ -3,7 +3,7 @@
 use std::{fs::File, thread};
 
 use anyhow::{Context, Result, ensure};
-use nodeport_lab::{CommandExt, ControlPlane, eventually, kubelet::KubeletLab};
+use nodeport_lab::{CommandExt, ControlPlane, eventually, kubelet::KubeletLab, tools};
 
 use crate::{
     agents::{self, API_SERVER, NAMESPACE, shipped},
@@ -40,9 +40,18 @@ pub fn installs_with_no_privileged_container_through_the_cluster_ip(
              add rule ip proxy output ip daddr {cluster_ip} tcp dport 443 dnat to {API_SERVER}:6443"
         ))?;
     }
-    upgrade(lab, &["mountBpffs=false"])?;
+    let notes = upgrade(lab, &["mountBpffs=false"])?;
+    ensure!(
+        notes.contains("pod-security.kubernetes.io/enforce=privileged"),
+        "{notes}"
+    );
+    let needs_memlock = tools::kernel_version()? == (5, 10);
     for pod in agents::ready(lab)? {
         ensure!(!pod["spec"].to_string().contains("privileged"), "{pod}");
+        ensure!(
+            pod["spec"].to_string().contains("SYS_RESOURCE") == needs_memlock,
+            "{pod}"
+        );
     }
     plugin::comes_to(
         lab,

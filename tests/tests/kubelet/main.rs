@@ -4,6 +4,8 @@ mod agents;
 mod chart;
 mod manifest;
 mod plugin;
+mod release;
+mod rendered;
 mod workload;
 
 use std::time::Instant;
@@ -32,10 +34,15 @@ const STEPS: &[Step] = steps![
     manifest::evicted_agents_keep_their_pins_even_beside_leftover_cleaners,
     manifest::a_roll_to_an_image_that_cannot_load_stalls,
     manifest::removal_leaves_every_node_clean,
+    rendered::applying_it_installs_and_removes_nothing,
+    rendered::the_manuals_removal_leaves_every_node_clean,
     chart::installs_with_no_privileged_container_through_the_cluster_ip,
     chart::an_upgrade_keeps_the_pins_and_can_name_host_processes,
     chart::uninstall_fails_and_names_a_node_that_it_cannot_clean,
     chart::uninstall_leaves_every_node_clean,
+    release::installs,
+    release::upgrading_from_it_fails_no_connection,
+    release::rolling_back_to_it_fails_no_connection,
 ];
 
 #[test]

@@ -18,14 +18,17 @@ use crate::{
 
 const INSTALL: &str = "nodeport.yaml";
 const UNINSTALL: &str = "uninstall/nodeport.yaml";
+const RAISING_LIMITS: &str = ", SYS_RESOURCE";
 
 fn kubectl_file(lab: &KubeletLab, verb: &str, file: &str) -> Result<String> {
+    let mut objects = fs::read_to_string(shipped(file))?;
+    if !agents::may_raise_limits() && objects.contains(RAISING_LIMITS) {
+        eprintln!("        this machine lacks CAP_SYS_RESOURCE, so the pods go without it");
+        objects = objects.replace(RAISING_LIMITS, "");
+    }
     let mut kubectl = lab.command("kubectl")?;
-    kubectl
-        .args(verb.split(' '))
-        .arg("--filename")
-        .arg(shipped(file))
-        .read()
+    kubectl.args(verb.split(' ')).arg("--filename=-");
+    kubectl.feed(&objects)
 }
 
 pub fn installs_on_nodes_without_bpffs_or_kube_proxy(lab: &KubeletLab) -> Result<()> {
@@ -43,7 +46,11 @@ pub fn installs_on_nodes_without_bpffs_or_kube_proxy(lab: &KubeletLab) -> Result
 }
 
 pub fn agents_have_only_the_rights_that_they_need(lab: &KubeletLab) -> Result<()> {
-    const NET_ADMIN_PERFMON_BPF: &str = "CapEff:\t000000c000001000";
+    // BPF and PERFMON, SYS_RESOURCE, and NET_ADMIN.
+    let capabilities = match agents::may_raise_limits() {
+        true => "CapEff:\t000000c001001000",
+        false => "CapEff:\t000000c000001000",
+    };
     let rules = |account: &str| -> Result<BTreeSet<String>> {
         let table = lab.kubectl(&format!(
             "auth can-i --list --as=system:serviceaccount:{NAMESPACE}:{account}"
@@ -61,7 +68,7 @@ pub fn agents_have_only_the_rights_that_they_need(lab: &KubeletLab) -> Result<()
     ensure!(granted.iter().eq(expected), "the account may {granted:?}");
 
     let status = lab.kubelets[0].process_status("/nodeport run")?;
-    for line in [NET_ADMIN_PERFMON_BPF, "NoNewPrivs:\t1", "Seccomp:\t2"] {
+    for line in [capabilities, "NoNewPrivs:\t1", "Seccomp:\t2"] {
         ensure!(status.contains(line), "no {line:?} in {status}");
     }
     Ok(())
