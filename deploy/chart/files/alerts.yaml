@@ -92,3 +92,19 @@ groups:
         annotations:
           summary: "Bypass is still on at {{ $labels.instance }}"
           description: "New flows are left to kube-proxy, or to nothing. `nodeport bypass off` takes them again."
+      - alert: NodeportBackendsFailing
+        expr: >-
+          sum by (service_namespace, service_name) (rate(nodeport_flows_refused_total{protocol="TCP"}[5m]) + rate(nodeport_flows_unanswered_total{protocol="TCP"}[5m]))
+          / sum by (service_namespace, service_name) (rate(nodeport_flows_total{protocol="TCP"}[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of connections to {{ $labels.service_namespace }}/{{ $labels.service_name }} are refused or unanswered"
+          description: "`nodeport explain` names the backends and the cause."
+      - alert: NodeportBackendsPassedOver
+        expr: max by (service_namespace, service_name) (nodeport_backends_passed_over) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service_namespace }}/{{ $labels.service_name }} has ready backends that do not answer"
+          description: "New flows go to its other backends. `nodeport explain` names the silent ones."

@@ -44,6 +44,14 @@ const CASES: &[Case] = &[
     ("NodeportPortCollision", 10, &[("nodeport_collisions", RISES)]),
     ("NodeportPortNotServed", 10, &[("nodeport_unserved_claims", RISES)]),
     ("NodeportBypassLeftOn", 60, &[("nodeport_bypass", RISES)]),
+    ("NodeportBackendsFailing", 5, &[
+        (r#"nodeport_flows_total{protocol="TCP"}"#, "0+60x90"),
+        (r#"nodeport_flows_refused_total{protocol="TCP"}"#, "0+3x90"),
+        (r#"nodeport_flows_unanswered_total{protocol="TCP"}"#, COUNTS),
+        (r#"nodeport_flows_refused_total{protocol="UDP"}"#, "0x90"),
+        (r#"nodeport_flows_unanswered_total{protocol="UDP"}"#, "0+600x90"),
+    ]),
+    ("NodeportBackendsPassedOver", 10, &[("nodeport_backends_passed_over", RISES)]),
 ];
 
 fn test_of(&(alert, delay, series): &Case) -> Value {
