@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The first half are drawn, which spreads the load. The rest follow on, which misses none of a few.
-const MOST_TRIED: u32 = 16;
+const MOST_TRIED: u64 = 16;
 /// Failures that are further apart are not in a row.
 const MEMORY: Ticks = Ticks::from_secs(120);
 
@@ -90,11 +90,12 @@ pub fn steer(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
 #[inline(never)]
 fn find_another(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
     let mut index = 0;
-    for step in 1..=MOST_TRIED {
+    // Before Linux 5.16 the verifier loses track of a counter on the stack, unless it has 64 bits.
+    for step in 1..MOST_TRIED + 1 {
         let run = backend::eligible(&choice.frontend, is_internal);
         index = match index + 1 {
             _ if step <= MOST_TRIED / 2 => {
-                run.start + backend::draw(packet, step, run.end - run.start)
+                run.start + backend::draw(packet, step as u32, run.end - run.start)
             }
             next if next < run.end => next,
             _ => run.start,
