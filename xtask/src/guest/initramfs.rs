@@ -108,7 +108,7 @@ pub fn build(kernel: &Kernel, suite: &Suite, scratch: &Path) -> Result<PathBuf> 
         Selection::Wire(names) => {
             tree.add_wire_tools(names)?;
             (
-                format!("--exact {}", names.join(" ")),
+                format!("--nocapture --exact {}", names.join(" ")),
                 wire_modules(kernel)?,
             )
         }
