@@ -26,6 +26,8 @@ mknod /dev/net/tun c 10 200
 ip link set lo up
 stty -F "$OUTPUT" -opost
 
+# On Linux 5.10 the tests' own programs count against this, on top of every agent's maps.
+ulimit -l unlimited
 export NODEPORT_BIN=/sbin/nodeport NODEPORT_CACHE=/cache
 # Emulation is slow, and the host has run the full number.
 export PROPTEST_CASES=150

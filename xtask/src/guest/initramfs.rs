@@ -31,6 +31,7 @@ const WIRE_PROGRAMS: &[&str] = &[
     "iptables",
     "iptables-restore",
     "iptables-save",
+    "ss",
 ];
 /// iptables loads its matches and targets from here.
 const XTABLES: &str = "/usr/lib/x86_64-linux-gnu/xtables";
