@@ -1,7 +1,7 @@
 //! A bitmap that lets other people's traffic leave the programs without a hash lookup.
 //!
 //! It has a bit for each node port, one for each port of a backend, and one for each backend by
-//! hash. A clear bit is certain; a set one only means that the maps must be asked.
+//! hash. Frontends at an address, and source ranges, have hashed bits among the backends'. A clear bit is certain; a set one only means that the maps must be asked.
 
 use crate::{Address, WirePort};
 
@@ -27,6 +27,16 @@ impl Bit {
             Self(PORT_BITS + port.number() as u32),
             Self(2 * PORT_BITS + hash as u32),
         ]
+    }
+
+    /// As for a backend, by another hash.
+    pub const fn of_frontend(address: &Address, port: WirePort) -> [Self; 2] {
+        Self::of_backend(&Address::from_ipv4_word(!address.0[3]), port)
+    }
+
+    /// Some frontend with this port number has source ranges. Port zero stands for any.
+    pub const fn of_guard(port: WirePort) -> Self {
+        Self::of_backend(&Address::from_ipv4_word(0), port)[1]
     }
 
     pub const fn word(self) -> u32 {

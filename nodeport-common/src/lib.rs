@@ -19,6 +19,7 @@ macro_rules! stored {
 
 mod clock;
 mod flow;
+mod frontend;
 mod host_route;
 pub mod interest;
 mod network;
@@ -34,6 +35,7 @@ mod tuple;
 
 pub use clock::*;
 pub use flow::*;
+pub use frontend::*;
 pub use host_route::*;
 pub use network::*;
 pub use offload::*;

@@ -13,7 +13,10 @@ stored! {
         pub stack_only: bool,
         /// `prefixes` lists destinations of IPsec policies.
         pub has_ipsec: bool,
-        pub reserved: [u8; 2],
+        /// The node itself may dial node ports at its loopback addresses.
+        pub serves_localhost: bool,
+        /// Nobody may at its other addresses.
+        pub leaves_node_ports: bool,
     }
 
     #[repr(C)]
@@ -73,6 +76,10 @@ pub const SCOPE_LOCAL: u32 = 2;
 const IPV6_SCOPE: u32 = 1 << 31;
 
 impl PrefixKey {
+    pub const fn scope(&self) -> u32 {
+        self.data.scope & !IPV6_SCOPE
+    }
+
     /// `bits` counts in the 128-bit form of the address.
     pub const fn new(scope: u32, address: &Address, bits: u32) -> Self {
         Self {

@@ -81,4 +81,7 @@ reasons! {
     HostNat, "host_nat", Passed, "one of the host's NAT rules comes before kube-proxy's, and may claim the port";
     SourcePortTaken, "source_port_taken", Dropped, "the backend already had a connection on the source port, so the client's next SYN gets another";
     Failover, "failover", Forwarded, "a SYN got no answer, and its repetition went to another backend";
+    SourceRange, "source_range", Dropped, "the client is outside the port's source ranges";
+    HiddenPort, "hidden_port", Dropped, "some port has source ranges, and this packet's port is hidden by a tiny fragment or by many extension headers";
+    HostSocket, "host_socket", Passed, "the node itself listens on the port at this address, or reserves it";
 }

@@ -9,6 +9,8 @@ pub enum Action {
     Drop,
     /// Translate it by its flow's entry.
     Forward,
+    /// It is leaving, and is to come in by `lo` instead.
+    Divert,
 }
 
 /// An [`Action`] and a [`Reason`] in one word, since a BPF function can return no more.
@@ -19,6 +21,7 @@ pub struct Decision(u32);
 impl Decision {
     pub const PASS: Self = Self::pass(Reason::None);
     pub const FORWARD: Self = Self::forward(Reason::None);
+    pub const DIVERT: Self = Self::new(Action::Divert, Reason::None);
 
     const fn new(action: Action, reason: Reason) -> Self {
         Self(action as u32 | (reason as u32) << 8)
@@ -51,6 +54,12 @@ impl Decision {
     #[inline(always)]
     pub fn forwards(self) -> bool {
         self.action() == Action::Forward
+    }
+
+    /// Whether XDP carries it out. It leaves other drops to TC, which has more to go by.
+    #[inline(always)]
+    pub fn is_final(self) -> bool {
+        matches!(self.reason(), Reason::SourceRange | Reason::RewriteFailed)
     }
 
     #[inline(always)]

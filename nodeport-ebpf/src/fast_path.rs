@@ -228,7 +228,7 @@ pub fn cache_untranslated<H: Hook>(
 #[inline(always)]
 fn may_pass_unseen(packet: &Packet) -> bool {
     matches!(packet.signal, Signal::Data)
-        && !interest::may_be_node_port(packet.tuple.destination_port)
+        && !interest::may_be_served(&packet.tuple.destination, packet.tuple.destination_port)
 }
 
 /// Whether the entry, while it is fresh, says all that there is to do.

@@ -11,7 +11,7 @@ use nodeport_common::*;
 type Sparse<K, V, const N: usize> = HashMap<K, V, N, { BPF_F_NO_PREALLOC as usize }>;
 /// The agent sets the size.
 pub type FlowTable = Sparse<Tuple, Flow, 1>;
-pub type Prefixes<V> = LpmTrie<ScopedAddress, V, 65_536>;
+pub type Prefixes<V, const N: usize = 65_536> = LpmTrie<ScopedAddress, V, N>;
 
 const FRONTENDS: usize = MAX_FRONTENDS as usize;
 pub const PROBE_CELLS_LOG2: u32 = 12;
@@ -34,6 +34,18 @@ pub static RELEASED: Sparse<ServiceKey, Release, FRONTENDS> = Sparse::new();
 pub static REVISIONS: Array<u32, FRONTENDS> = Array::new();
 #[btf_map(name = "interest")]
 pub static INTEREST: Array<u64, { interest::WORDS as usize }> = Array::new();
+
+/// Load balancers' addresses and external IPs. They share the slots with `services`.
+#[btf_map(name = "frontends")]
+pub static ADDRESS_FRONTENDS: Sparse<AddressKey, AddressFrontend, FRONTENDS> = Sparse::new();
+#[btf_map(name = "frontend_backends")]
+pub static FRONTEND_BACKENDS: Sparse<BackendKey, Backend, 262_144> = Sparse::new();
+#[btf_map(name = "frontend_affinity")]
+pub static FRONTEND_AFFINITY: LruHashMap<SlotAffinityKey, Affinity, 16_384> = LruHashMap::new();
+#[btf_map(name = "guards")]
+pub static GUARDS: Sparse<AddressKey, Guard, 65_536> = Sparse::new();
+#[btf_map(name = "source_ranges")]
+pub static SOURCE_RANGES: Prefixes<u8, 262_144> = Prefixes::new();
 
 #[btf_map(name = "network")]
 pub static NETWORK: Array<Network, 1> = Array::new();
@@ -156,7 +168,11 @@ pub static TRACING: Array<Tracing, 1> = Array::new();
 pub static TRACE: RingBuf<TraceEvent, { 1 << 20 }> = RingBuf::new();
 
 #[inline(always)]
-pub fn longest_match<V: Copy>(map: &Prefixes<V>, scope: u32, address: &Address) -> Option<V> {
+pub fn longest_match<V: Copy, const N: usize>(
+    map: &Prefixes<V, N>,
+    scope: u32,
+    address: &Address,
+) -> Option<V> {
     let key = PrefixKey::new(scope, address, 128);
     // SAFETY: aya's key is the same length followed by the same data. The kernel replaces a trie's
     // values, and never writes one in place.

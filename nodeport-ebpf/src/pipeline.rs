@@ -24,14 +24,14 @@ use crate::{
     },
     packet::{
         fragment,
-        interest::Ends,
+        interest::{self, Ends},
         outer,
         parse::{self, Parsed},
     },
     relevance,
     routing::tunnel,
     scratch::{self, Choice, Connection, Fib, Packet, Scratch, Table, User},
-    service::{host_flow, offload},
+    service::{guard, host_flow, offload},
     shared::{Values, field},
     slow_path, trace,
 };
@@ -69,8 +69,9 @@ pub fn run<H: Translate, const FRAGMENTS: bool>(hook: H) -> Option<i32> {
     match parsed {
         Parsed::Complete => {}
         Parsed::Unusual if !packet.is_tunnelled() => {
-            (read_unusual(hook, hook.skb()?, family, packet, words) == Parsed::Complete)
-                .then_some(())?;
+            if read_unusual(hook, hook.skb()?, family, packet, words) != Parsed::Complete {
+                return (!H::IS_EGRESS && guard::fears_hidden_port(packet)).then_some(H::DROP);
+            }
             if let Break(action) = screen(hook, Ends::of(&packet.tuple), || packet.is_tcp()) {
                 return Some(action);
             }
@@ -128,6 +129,8 @@ pub fn run<H: Translate, const FRAGMENTS: bool>(hook: H) -> Option<i32> {
     let (verdict, action) = match decision.action() {
         Action::Forward if is_summary => leave_to_netfilter(hook, flow),
         Action::Forward => hook.translate(packet, flow, &fib.gateway, headers),
+        Action::Drop if decision.is_final() => (Verdict::Dropped, H::DISCARD),
+        Action::Divert => (Verdict::Passed, send_to_loopback(hook)),
         Action::Drop => (Verdict::Dropped, H::DROP),
         Action::Pass => (Verdict::Passed, H::NEXT),
     };
@@ -147,7 +150,7 @@ pub fn run<H: Translate, const FRAGMENTS: bool>(hook: H) -> Option<i32> {
         decision = Decision::drop(Reason::RewriteFailed);
     }
     // What XDP passes, TC counts.
-    if (!H::IS_XDP || matches!(decision.reason(), Reason::RewriteFailed)) && decision.has_reason() {
+    if (!H::IS_XDP || decision.is_final()) && decision.has_reason() {
         counters::count_reason(decision.reason());
         if !decision.forwards() && trace::is_on() {
             event.to = packet.tuple;
@@ -187,7 +190,7 @@ fn first_look<H: Hook>(hook: H, family: Family) -> ControlFlow<i32, u32> {
         _ if sample == Sample::OfFlow => Continue(0),
         Continue(())
             if H::IS_EGRESS
-                && !relevance::is_from_node_port(ends)
+                && !relevance::is_from_service(ends)
                 && passing::has(hook, family, ends) =>
         {
             Break(H::NEXT)
@@ -211,12 +214,16 @@ fn look_inside<H: Hook>(hook: H, family: Family, shift: u32) -> ControlFlow<i32,
     }
 }
 
-/// With no direct route, XDP has only the offloaded flows.
+/// With no direct route, XDP has only the offloaded flows, and the clients that are to be kept out.
 #[inline(always)]
 fn unless_for_tc<H: Hook>(ends: Ends, shift: u32) -> ControlFlow<i32, u32> {
     let has_no_direct_route =
         || (NETWORK.find(&0)).is_some_and(|network| field!(network.stack_only).get());
-    match H::IS_XDP && has_no_direct_route() && !offloads::may_have(ends) {
+    match H::IS_XDP
+        && has_no_direct_route()
+        && !offloads::may_have(ends)
+        && !interest::may_be_guarded(ends.destination_port())
+    {
         true => Break(H::NEXT),
         false => Continue(shift),
     }
@@ -278,6 +285,19 @@ fn leave_to_netfilter<H: Hook>(hook: H, summary: &Flow) -> (Verdict, i32) {
         skb.set_priority(host_flow::tag_of(summary).0);
     }
     (Verdict::Translated, H::NEXT)
+}
+
+/// As if the node had sent the packet to an address of its own.
+#[inline(never)]
+fn send_to_loopback<H: Hook>(hook: H) -> i32 {
+    const ADDRESSES_OF_LOOPBACK: [u32; 3] = [0; 3];
+    let is_framed = |skb: Skb| {
+        (H::LINK_HEADER != 0 || skb.add_link_header()) && skb.store(0, &ADDRESSES_OF_LOOPBACK)
+    };
+    match H::IS_EGRESS && hook.skb().is_some_and(is_framed) {
+        true => skb::receive_again(LOOPBACK_IFINDEX),
+        false => H::DROP,
+    }
 }
 
 /// Parses what is not plain TCP or UDP in the linear area.

@@ -20,11 +20,11 @@ pub fn concerns_us<H: Hook>(ends: Ends, needs_record: impl FnOnce() -> bool) -> 
         Address::from_ipv4_word(ends.destination),
         ends.destination_port(),
     );
-    let has_node_port = match H::IS_EGRESS {
-        true => is_from_node_port(ends),
-        false => interest::may_be_node_port(destination_port),
+    let has_service = match H::IS_EGRESS {
+        true => is_from_service(ends) || interest::may_be_frontend(&destination, destination_port),
+        false => interest::may_be_served(&destination, destination_port),
     };
-    has_node_port
+    has_service
         || (interest::may_be_backend(&source, source_port)
             && (nat_use::may_have_flows(&source, source_port)
                 || (!H::IS_EGRESS && offloads::may_have(ends))))
@@ -35,7 +35,7 @@ pub fn concerns_us<H: Hook>(ends: Ends, needs_record: impl FnOnce() -> bool) -> 
 
 /// Refusals come from port zero.
 #[inline(always)]
-pub fn is_from_node_port(ends: Ends) -> bool {
+pub fn is_from_service(ends: Ends) -> bool {
     let port = WirePort(ends.ports as u16);
-    port.0 == 0 || interest::may_be_node_port(port)
+    port.0 == 0 || interest::may_be_served(&Address::from_ipv4_word(ends.source), port)
 }

@@ -70,6 +70,8 @@ pub struct Packet {
     pub fragment_id: u32,
     /// A later fragment whose first crossed the stack.
     pub follows_detour: bool,
+    /// Of one that could not be parsed: the host may yet find a port in it.
+    pub may_hide_port: bool,
     /// Of TCP or UDP.
     pub checksum: u16,
     /// Of an ICMP error: who sent it, and where the quoted headers start.
@@ -108,10 +110,14 @@ pub enum Table {
     Established,
 }
 
-/// A node port, and the backend that was chosen from it.
+/// A way in, and the backend that was chosen from it.
 #[repr(C)]
 pub struct Choice {
-    pub service: ServiceKey,
+    /// What was dialled, and by whom.
+    pub dialled: AddressKey,
+    pub client: Address,
+    /// It is in `frontends`, if anywhere, and not in `services`.
+    pub is_at_address: bool,
     pub frontend: Frontend,
     pub backend: Endpoint,
     /// The backend that was drawn first, while failover looks for another.

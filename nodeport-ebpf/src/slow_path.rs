@@ -8,6 +8,7 @@ use crate::{
     decision::{Action, Decision},
     hook::Hook,
     nat::{clash, detour, snat},
+    packet::interest,
     routing::{fib, hop},
     scratch::{Choice, Connection, Fib, Packet, Table},
     service::{admit, backend, handshake, host_flow},
@@ -92,7 +93,12 @@ fn open<H: Hook>(
     choice: &mut Choice,
     fib: &mut Fib,
 ) -> Decision {
-    if H::IS_EGRESS {
+    if H::IS_EGRESS
+        && interest::has_frontends()
+        && admit::is_own_call(hook, packet, connection, choice)
+    {
+        Decision::DIVERT
+    } else if H::IS_EGRESS {
         clash::avoid(hook, packet, connection)
     } else if admit::is_candidate(hook, packet, &mut fib.arrival) {
         admit::open(hook, packet, choice, connection, fib)
@@ -187,7 +193,7 @@ fn is_superseded(packet: &Packet, connection: &mut Connection, choice: &mut Choi
     if !((is_reopened || packet.is_udp()) && backend::has_changed(&connection.flow)) {
         return false;
     }
-    backend::recall(packet, &connection.flow, choice);
+    backend::recall(packet, connection, choice);
     !backend::still_serves(packet, &mut connection.flow, choice)
 }
 

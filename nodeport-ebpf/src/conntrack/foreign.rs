@@ -143,7 +143,7 @@ fn after(packet: &Packet, last: ForeignFlow) -> ForeignFlow {
     let is_stream = || {
         !packet.now.is_within(RECHECK_PERIOD, last.seen)
             || last.lifetime.0 > TIMEOUTS.udp_unconfirmed.0
-            || interest::may_be_node_port(packet.tuple.source_port)
+            || interest::may_be_served(&packet.tuple.source, packet.tuple.source_port)
     };
     ForeignFlow {
         seen: packet.now,

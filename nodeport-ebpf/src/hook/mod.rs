@@ -25,6 +25,8 @@ pub trait Hook: Copy {
     /// The return value that leaves the packet to whoever is next.
     const NEXT: i32;
     const DROP: i32;
+    /// As `DROP`, with no second opinion.
+    const DISCARD: i32 = Self::DROP;
 
     fn context(self) -> *mut c_void;
     /// `None` at XDP, which runs before there is one.

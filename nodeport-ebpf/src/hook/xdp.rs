@@ -51,6 +51,7 @@ impl Hook for Xdp {
     const NEXT: i32 = xdp_action::XDP_PASS as i32;
     /// TC comes to the same decision, and counts it.
     const DROP: i32 = Self::NEXT;
+    const DISCARD: i32 = xdp_action::XDP_DROP as i32;
 
     #[inline(always)]
     fn context(self) -> *mut c_void {

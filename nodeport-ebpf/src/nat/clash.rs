@@ -72,7 +72,7 @@ fn is_worth_recording(packet: &Packet) -> bool {
     // Its replies would look like a new flow to that node port.
     let is_from_node_port = || {
         packet.is_udp()
-            && interest::may_be_node_port(tuple.source_port)
+            && interest::may_be_served(&tuple.source, tuple.source_port)
             && ADDRESSES.has(&tuple.source)
     };
     packet.has_transport_header()

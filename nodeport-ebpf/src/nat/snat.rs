@@ -153,7 +153,8 @@ pub extern "C" fn nodeport_try_port(attempt: u32) -> u32 {
     let is_host_port = matches!(key.side, Side::Ingress);
     let port = key.destination_port;
     if is_host_port
-        && (u32::from(port.number()) < FIRST_SOURCE_PORT || interest::may_be_node_port(port))
+        && (u32::from(port.number()) < FIRST_SOURCE_PORT
+            || interest::may_be_served(&key.destination, port))
     {
         return 0;
     }

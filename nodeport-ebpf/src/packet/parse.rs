@@ -157,12 +157,24 @@ fn headers<H: Hook, R: Reader, const IPV4: bool>(
     packet.signal = Signal::Data;
     packet.has_options = false;
     packet.follows_detour = false;
+    if !R::PLAIN_ONLY {
+        packet.may_hide_port = false;
+    }
     packet.header_sum = 0xffff;
 
     let payload = network::<R, IPV4, false>(reader, packet, H::LINK_HEADER)?;
     packet.transport_offset = payload.offset;
     let headers_end = match Protocol::from_number(payload.protocol) {
-        Some(protocol) => transport(reader, packet, protocol, payload.offset)?,
+        Some(protocol) => {
+            if !R::PLAIN_ONLY {
+                packet.may_hide_port = matches!(packet.kind, PacketKind::FirstFragment);
+            }
+            transport(reader, packet, protocol, payload.offset)?
+        }
+        None if !R::PLAIN_ONLY && !IPV4 && is_extension(payload.protocol) => {
+            packet.may_hide_port = !matches!(packet.kind, PacketKind::LaterFragment);
+            return Err(Parsed::Foreign);
+        }
         None if payload.protocol != if IPV4 { ICMP } else { ICMPV6 } => {
             return Err(Parsed::Foreign);
         }
@@ -285,10 +297,7 @@ fn ipv6<R: Reader, const QUOTED: bool>(
         protocol: (second >> 16) as u8,
     };
     for _ in 0..MAX_EXTENSION_HEADERS {
-        if !matches!(
-            payload.protocol,
-            HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
-        ) {
+        if !is_extension(payload.protocol) {
             break;
         }
         if R::PLAIN_ONLY {
@@ -314,6 +323,14 @@ fn ipv6<R: Reader, const QUOTED: bool>(
         }
     }
     Ok(payload)
+}
+
+#[inline(always)]
+fn is_extension(protocol: u8) -> bool {
+    matches!(
+        protocol,
+        HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
+    )
 }
 
 #[inline(always)]

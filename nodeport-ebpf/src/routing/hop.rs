@@ -188,6 +188,14 @@ pub fn refresh<H: Hook>(hook: H, packet: &Packet, flow: &mut Flow, fib: &mut Fib
     }
     if !is_redirected || (!is_direct && matches!(flow.direction, Direction::Reply)) {
         flow.hop = match flow.hop.transmit {
+            // A request that came to `lo` from another device has no route to keep.
+            Transmit::Host
+                if !H::IS_EGRESS
+                    && !is_redirected
+                    && matches!(flow.direction, Direction::Request) =>
+            {
+                to_host(packet, LOOPBACK_IFINDEX)
+            }
             _ if !is_redirected => CONTINUE,
             Transmit::Host => to_host(packet, flow.hop.ifindex),
             _ => to_host(packet, LOOPBACK_IFINDEX),

@@ -5,7 +5,7 @@ use nodeport_common::*;
 
 use super::{
     backend::{self, Chosen},
-    failover, host_flow, outcomes,
+    failover, frontend, guard, host_flow, outcomes,
     route::{self, Way},
 };
 use crate::{
@@ -16,26 +16,50 @@ use crate::{
         Hook,
         socket::{self, Socket},
     },
-    maps::{ADDRESSES, BYPASS, PREFIXES, SETTINGS, YIELDED_PORTS, longest_match},
+    maps::{BYPASS, PREFIXES, SETTINGS, YIELDED_PORTS, longest_match},
     nat::{snat, tag},
     packet::interest,
-    routing::fib,
+    routing::{fib, hop},
     scratch::{Choice, Connection, Fib, Packet},
     shared::Values,
 };
 
-/// Whether the packet could open a flow to a node port. If so, its device is loaded.
+/// Whether the packet could open a flow to a Service, or be kept from one. If so, its device is loaded.
 #[inline(never)]
 pub fn is_candidate<H: Hook>(hook: H, packet: &Packet, arrival: &mut Interface) -> bool {
-    let tuple = &packet.tuple;
-    let is_served = || match ADDRESSES.read(&tuple.destination) {
-        Some(address) => address.serves_node_ports,
-        None => longest_match(&PREFIXES, SCOPE_LOCAL, &tuple.destination).is_some(),
-    };
+    let (address, port) = (&packet.tuple.destination, packet.tuple.destination_port);
     packet.opens_flow()
-        && interest::may_be_node_port(tuple.destination_port)
-        && is_served()
+        && (interest::may_be_frontend(address, port)
+            || (interest::may_be_node_port(port)
+                && (frontend::takes_node_ports(packet) || interest::may_be_guarded(port))))
         && fib::load_arrival(hook, packet, arrival)
+}
+
+/// At egress: whether the node itself sends the packet to a Service's address that the node does not have.
+#[inline(never)]
+pub fn is_own_call<H: Hook>(
+    hook: H,
+    packet: &Packet,
+    connection: &mut Connection,
+    choice: &mut Choice,
+) -> bool {
+    let tuple = &packet.tuple;
+    if packet.arrival != 0
+        || hook.ifindex() == LOOPBACK_IFINDEX
+        || !interest::may_be_frontend(&tuple.destination, tuple.destination_port)
+    {
+        return false;
+    }
+    connection.reverse_key = *tuple;
+    connection.reverse_key.side = Side::Ingress;
+    let has_flow =
+        tables::load_reverse(connection) && connection.reverse.arrival == LOOPBACK_IFINDEX;
+    if !packet.opens_flow() {
+        return has_flow;
+    }
+    frontend::locate(tuple, choice);
+    // A closed flow's tuple may be used again after its address has gone.
+    (has_flow && packet.is_udp()) || (choice.is_at_address && pause(packet.now).is_none())
 }
 
 /// A program's frames share 512 bytes, so this adds none, and its steps are calls of their own.
@@ -47,7 +71,7 @@ pub fn open<H: Hook>(
     connection: &mut Connection,
     fib: &mut Fib,
 ) -> Decision {
-    let begun = begin(packet, &fib.arrival, &mut connection.flow);
+    let begun = begin(hook, packet, &fib.arrival, &mut connection.flow, choice);
     if !begun.forwards() {
         return begun;
     }
@@ -62,7 +86,7 @@ pub fn open<H: Hook>(
         }
         Chosen::Backend => launch(hook, packet, choice, connection, fib, may_be_answer),
         Chosen::NoBackend => Decision::drop(Reason::NoBackend),
-        Chosen::NoService if is_released(hook, packet, &choice.service) => {
+        Chosen::NoService if is_released(hook, packet, choice) => {
             choice.frontend.slot = NO_SLOT;
             Decision::drop(Reason::Released)
         }
@@ -88,14 +112,36 @@ pub fn open<H: Hook>(
 }
 
 #[inline(never)]
-fn begin(packet: &Packet, arrival: &Interface, flow: &mut Flow) -> Decision {
+fn begin<H: Hook>(
+    hook: H,
+    packet: &Packet,
+    arrival: &Interface,
+    flow: &mut Flow,
+    choice: &mut Choice,
+) -> Decision {
+    let is_internal = packet.arrival == LOOPBACK_IFINDEX
+        || arrival.faces_pods
+        || longest_match(&PREFIXES, SCOPE_PODS, &packet.tuple.source).is_some();
+    frontend::locate(&packet.tuple, choice);
+    if (frontend::is_at_address(choice) || packet.arrival == LOOPBACK_IFINDEX)
+        && frontend::is_the_hosts(hook, packet, choice)
+    {
+        return Decision::pass(Reason::HostSocket);
+    }
+    if guard::keeps_out(choice, is_internal, packet.now) && !may_be_answer(packet) {
+        return Decision::drop(Reason::SourceRange);
+    }
+    // Only these two let other packets come this far.
+    let may_be_stray =
+        interest::has_frontends() || interest::may_be_guarded(packet.tuple.destination_port);
+    if may_be_stray && !frontend::is_at_address(choice) && !frontend::takes_node_ports(packet) {
+        return Decision::PASS;
+    }
     if let Some(reason) = reason_to_abstain(packet) {
         return Decision::pass(reason);
     }
     entry::start(packet, Route::Stack, flow);
-    flow.internal = packet.arrival == LOOPBACK_IFINDEX
-        || arrival.faces_pods
-        || longest_match(&PREFIXES, SCOPE_PODS, &packet.tuple.source).is_some();
+    flow.internal = is_internal;
     Decision::FORWARD
 }
 
@@ -105,20 +151,26 @@ fn may_be_answer(packet: &Packet) -> bool {
     packet.is_udp() && foreign::is_expected(packet.now, &packet.tuple)
 }
 
+/// Why no new flow at all is taken now.
 #[inline(always)]
-fn reason_to_abstain(packet: &Packet) -> Option<Reason> {
-    let port = nodeport_common::interest::Bit::of_node_port(packet.tuple.destination_port);
+fn pause(now: Tick) -> Option<Reason> {
     if BYPASS.read(&0).is_some_and(|bypass| bypass != 0) {
         Some(Reason::Bypassed)
-    } else if (SETTINGS.read(&0)).is_some_and(|settings| settings.is_stale(packet.now)) {
+    } else if (SETTINGS.read(&0)).is_some_and(|settings| settings.is_stale(now)) {
         Some(Reason::Stale)
-    } else if packet.arrival != LOOPBACK_IFINDEX
-        && (YIELDED_PORTS.read(&port.word())).is_some_and(|word| port.is_set_in(word))
-    {
-        Some(Reason::HostNat)
     } else {
         None
     }
+}
+
+#[inline(always)]
+fn reason_to_abstain(packet: &Packet) -> Option<Reason> {
+    let port = nodeport_common::interest::Bit::of_node_port(packet.tuple.destination_port);
+    let is_yielded = || {
+        packet.arrival != LOOPBACK_IFINDEX
+            && (YIELDED_PORTS.read(&port.word())).is_some_and(|word| port.is_set_in(word))
+    };
+    pause(packet.now).or_else(|| is_yielded().then_some(Reason::HostNat))
 }
 
 /// Routes and stores a flow to the chosen backend.
@@ -141,7 +193,7 @@ fn launch<H: Hook>(
         _ => route::from_device(hook, packet, &choice.backend, connection, fib),
     };
     let routed = match way {
-        Way::Loopback if !H::IS_XDP => route::from_host(hook, packet, connection, fib),
+        Way::Loopback if !H::IS_XDP => route::from_host(hook, packet, choice, connection, fib),
         Way::Direct => route::translate_source(&mut connection.flow, Route::Direct),
         Way::Martian => Decision::drop(Reason::Martian),
         Way::Host | Way::Loopback => {
@@ -226,14 +278,22 @@ fn refuse<H: Hook>(
     // ICMP error, and the flow gives it the node port as its source.
     entry::start(packet, Route::Stack, &mut connection.flow);
     connection.flow.to.destination_port = WirePort(0);
+    if frontend::is_at_address(choice) {
+        // The stack answers only at an address of its own.
+        if packet.arrival != LOOPBACK_IFINDEX {
+            return Decision::drop(Reason::None);
+        }
+        connection.flow.to.destination = packet.tuple.source;
+        connection.flow.hop = hop::to_host(packet, LOOPBACK_IFINDEX);
+    }
     snat::insert(hook, packet, connection)
 }
 
 /// A port that was just deleted refuses, so that kube-proxy's lagging rules cannot catch its
 /// clients, unless a socket of the host has taken the number.
 #[inline(never)]
-fn is_released<H: Hook>(hook: H, packet: &Packet, service: &ServiceKey) -> bool {
-    let release = backend::recent_release(service, packet.now);
+fn is_released<H: Hook>(hook: H, packet: &Packet, choice: &Choice) -> bool {
+    let release = backend::recent_release(choice, packet.now);
     matches!(release, Some(ReleaseCause::Deleted))
         && socket::find(hook, &packet.tuple) == Socket::None
 }
@@ -251,8 +311,8 @@ fn log(choice: &Choice) {
     let octets = choice.backend.address.octets();
     debug!(
         choice,
-        "new flow to node port {}: backend {:i} port {}",
-        choice.service.node_port,
+        "new flow to port {}: backend {:i} port {}",
+        choice.dialled.port,
         octets,
         choice.backend.port.number()
     );

@@ -7,11 +7,13 @@ use core::{cmp::Ordering, mem::transmute, ops::Range};
 
 use nodeport_common::*;
 
+use super::{frontend, guard};
 use crate::{
     clock::random_below,
-    maps::{AFFINITY, BACKENDS, RELEASED, REVISIONS, SERVICES},
+    maps::{AFFINITY, BACKENDS, FRONTEND_AFFINITY, FRONTEND_BACKENDS, RELEASED, REVISIONS},
     nat::tag,
-    scratch::{Choice, Packet},
+    packet::interest,
+    scratch::{Choice, Connection, Packet},
     shared::{Entries, Shared, Values, field},
 };
 
@@ -36,40 +38,39 @@ const INTERRUPTED: u32 = 1;
 const ELSEWHERE: u32 = 2;
 const ON_THIS_NODE: u32 = 3;
 
-#[inline(always)]
-pub fn key_of(packet: &Packet, node_port: WirePort) -> ServiceKey {
-    ServiceKey {
-        node_port: node_port.number(),
-        protocol: packet.tuple.protocol,
-        family: packet.tuple.family,
-    }
-}
+/// Beside a port, in [`nodeport_search`]'s last argument.
+const AT_ADDRESS: u32 = 1 << 16;
 
 #[inline(always)]
 fn load_frontend(choice: &mut Choice) -> bool {
-    let service = SERVICES.find(&choice.service);
-    service
-        .map(|service| field!(service.frontend).copy_to(&mut choice.frontend))
-        .is_some()
+    (frontend::find(choice).map(|stored| stored.copy_to(&mut choice.frontend))).is_some()
 }
 
 #[inline(always)]
-fn backend_at(service: ServiceKey, revision: u32, index: u32) -> Option<Shared<Endpoint>> {
+fn backend_at(
+    is_at_address: bool,
+    service: ServiceKey,
+    revision: u32,
+    index: u32,
+) -> Option<Shared<Endpoint>> {
     let key = BackendKey {
         service,
         revision,
         index,
     };
-    BACKENDS.find(&key).map(|backend| field!(backend.wire))
+    let backend = match is_at_address {
+        true => FRONTEND_BACKENDS.find(&key),
+        false => BACKENDS.find(&key),
+    };
+    backend.map(|backend| field!(backend.wire))
 }
 
 /// Whether the Service still has the revision that was read, and so whether all that was read
 /// since came from that revision and not from a recycled entry.
 #[inline(always)]
 fn is_unchanged(choice: &Choice) -> bool {
-    let service = SERVICES.find(&choice.service);
-    service
-        .is_some_and(|service| field!(service.frontend.revision).get() == choice.frontend.revision)
+    frontend::find(choice)
+        .is_some_and(|stored| field!(stored.revision).get() == choice.frontend.revision)
 }
 
 /// Looks for `choice.backend` in one run of the set, and completes it if it is there.
@@ -78,11 +79,12 @@ fn search(choice: &mut Choice, run: Range<u32>) -> u32 {
     let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
     // SAFETY: a key is four bytes with no padding.
     let set = pair(
-        unsafe { transmute::<ServiceKey, u32>(choice.service) },
+        unsafe { transmute::<ServiceKey, u32>(choice.dialled.service()) },
         choice.frontend.revision,
     );
     let (high, low, port) = choice.backend.rank();
-    let result = nodeport_search(set, pair(run.start, run.end), high, low, port.into());
+    let port = u32::from(port) | u32::from(choice.is_at_address) * AT_ADDRESS;
+    let result = nodeport_search(set, pair(run.start, run.end), high, low, port);
     choice.backend.on_this_node = result == ON_THIS_NODE;
     result
 }
@@ -95,12 +97,15 @@ extern "C" fn nodeport_search(set: u64, run: u64, high: u64, low: u64, port: u32
     // SAFETY: `search` made the word from a key.
     let service = unsafe { transmute::<u32, ServiceKey>((set >> 32) as u32) };
     let (mut start, mut end, wanted) = ((run >> 32) as u32, run as u32, (high, low, port as u16));
+    let is_at_address = interest::has_frontends() && port & AT_ADDRESS != 0;
     for _ in 0..=MAX_SET_SIZE_LOG2 {
         if start >= end {
             break;
         }
         let middle = (start + end) / 2;
-        let Some(candidate) = backend_at(service, set as u32, middle).map(Shared::get) else {
+        let Some(candidate) =
+            backend_at(is_at_address, service, set as u32, middle).map(Shared::get)
+        else {
             return INTERRUPTED;
         };
         if candidate.rank() == wanted {
@@ -143,10 +148,9 @@ pub fn eligible(frontend: &Frontend, is_internal: bool) -> Range<u32> {
     }
 }
 
-/// Chooses for the port that the packet is addressed to.
+/// Chooses for the way in that has been located.
 #[inline(never)]
 pub fn choose(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chosen {
-    choice.service = key_of(packet, packet.tuple.destination_port);
     for _ in 0..ATTEMPTS {
         if !load_frontend(choice) {
             return Chosen::NoService;
@@ -178,7 +182,7 @@ fn choose_once(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chose
     }
     let seconds = choice.frontend.affinity_seconds;
     if seconds != 0
-        && let Some(affinity) = AFFINITY.find(&affinity_key(packet, choice))
+        && let Some(affinity) = find_affinity(choice)
         && (packet.now).is_within(Ticks::from_secs(seconds), field!(affinity.renewed).get())
     {
         field!(affinity.endpoint).copy_to(&mut choice.backend);
@@ -199,9 +203,14 @@ fn choose_once(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chose
 /// Makes this one of the set the chosen backend, unless the set has been replaced.
 #[inline(always)]
 pub fn load(choice: &mut Choice, index: u32) -> bool {
-    backend_at(choice.service, choice.frontend.revision, index)
-        .map(|backend| backend.copy_to(&mut choice.backend))
-        .is_some()
+    backend_at(
+        frontend::is_at_address(choice),
+        choice.dialled.service(),
+        choice.frontend.revision,
+        index,
+    )
+    .map(|backend| backend.copy_to(&mut choice.backend))
+    .is_some()
 }
 
 #[inline(always)]
@@ -211,16 +220,34 @@ fn stick(packet: &Packet, choice: &Choice) {
             endpoint: choice.backend,
             renewed: packet.now,
         };
-        AFFINITY.put(&affinity_key(packet, choice), &affinity);
+        let (of_node_port, of_slot) = affinity_keys(choice);
+        match frontend::is_at_address(choice) {
+            true => FRONTEND_AFFINITY.put(&of_slot, &affinity),
+            false => AFFINITY.put(&of_node_port, &affinity),
+        };
     }
 }
 
 #[inline(always)]
-fn affinity_key(packet: &Packet, choice: &Choice) -> AffinityKey {
-    AffinityKey {
-        client: packet.tuple.source,
-        service: choice.service,
+fn find_affinity(choice: &Choice) -> Option<Shared<Affinity>> {
+    let (of_node_port, of_slot) = affinity_keys(choice);
+    match frontend::is_at_address(choice) {
+        true => FRONTEND_AFFINITY.find(&of_slot),
+        false => AFFINITY.find(&of_node_port),
     }
+}
+
+#[inline(always)]
+fn affinity_keys(choice: &Choice) -> (AffinityKey, SlotAffinityKey) {
+    let (client, service, slot) = (
+        choice.client,
+        choice.dialled.service(),
+        choice.frontend.slot,
+    );
+    (
+        AffinityKey { client, service },
+        SlotAffinityKey { client, slot },
+    )
 }
 
 /// For a backend that has replaced the chosen one. Tells whether it is of the Service's current set.
@@ -233,7 +260,7 @@ pub fn settle_on(packet: &Packet, choice: &Choice) -> bool {
 /// Whether the packet's port has more than one backend for such a client.
 #[inline(always)]
 pub fn has_alternatives(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
-    choice.service = key_of(packet, packet.tuple.destination_port);
+    frontend::locate(&packet.tuple, choice);
     load_frontend(choice) && {
         let run = eligible(&choice.frontend, is_internal);
         run.end - run.start > 1
@@ -288,18 +315,14 @@ pub fn has_changed(flow: &Flow) -> bool {
 
 /// Makes a flow's earlier choice the current one.
 #[inline(always)]
-pub fn recall(packet: &Packet, flow: &Flow, choice: &mut Choice) {
-    let tuple = &packet.tuple;
-    let node_port;
-    (node_port, choice.backend.address, choice.backend.port) = match flow.direction {
-        Direction::Request => (
-            tuple.destination_port,
-            flow.to.destination,
-            flow.to.destination_port,
-        ),
-        Direction::Reply => (flow.to.source_port, tuple.source, tuple.source_port),
+pub fn recall(packet: &Packet, connection: &Connection, choice: &mut Choice) {
+    let (tuple, to) = (&packet.tuple, &connection.flow.to);
+    let request;
+    (request, choice.backend.address, choice.backend.port) = match connection.flow.direction {
+        Direction::Request => (tuple, to.destination, to.destination_port),
+        Direction::Reply => (&connection.reverse_key, tuple.source, tuple.source_port),
     };
-    choice.service = key_of(packet, node_port);
+    frontend::locate(request, choice);
 }
 
 /// Whether the flow may keep the backend in `choice`: any that serves for UDP, only a chosen one for
@@ -307,8 +330,11 @@ pub fn recall(packet: &Packet, flow: &Flow, choice: &mut Choice) {
 #[inline(never)]
 pub fn still_serves(packet: &Packet, flow: &mut Flow, choice: &mut Choice) -> bool {
     let is_udp = packet.is_udp();
+    if guard::keeps_out(choice, flow.internal, packet.now) {
+        return false;
+    }
     if !load_frontend(choice) {
-        let release = recent_release(&choice.service, packet.now);
+        let release = recent_release(choice, packet.now);
         return is_udp && matches!(release, Some(ReleaseCause::HandedOver));
     }
     let result = match is_udp {
@@ -326,8 +352,10 @@ pub fn still_serves(packet: &Packet, flow: &mut Flow, choice: &mut Choice) -> bo
 }
 
 #[inline(always)]
-pub fn recent_release(service: &ServiceKey, now: Tick) -> Option<ReleaseCause> {
-    let release = RELEASED.find(service)?;
+pub fn recent_release(choice: &Choice, now: Tick) -> Option<ReleaseCause> {
+    let release = RELEASED
+        .find(&choice.dialled.service())
+        .filter(|_| !frontend::is_at_address(choice))?;
     now.is_within(RELEASE_PERIOD, field!(release.at).get())
         .then_some(field!(release.cause).get())
 }

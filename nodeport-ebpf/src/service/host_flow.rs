@@ -5,12 +5,12 @@
 
 use nodeport_common::*;
 
-use super::{backend, handshake};
+use super::{backend, frontend, handshake};
 use crate::{
     conntrack::entry,
     decision::Decision,
     hook::Hook,
-    maps::{HOST_FLOWS, HOST_USE, INTERFACES, SERVICES, SETTINGS},
+    maps::{HOST_FLOWS, HOST_USE, INTERFACES, SETTINGS},
     nat::{abort, tag},
     packet::interest,
     routing::fib,
@@ -116,7 +116,7 @@ pub fn resume<H: Hook>(
         packet.tuple
     };
     key.side = Side::Ingress;
-    let is_possible = interest::may_be_node_port(key.destination_port)
+    let is_possible = interest::may_be_served(&key.destination, key.destination_port)
         && (HOST_USE.read(&port_cell(key.destination_port))).is_some_and(|is_used| is_used != 0);
     let Some(stored) = is_possible.then(|| HOST_FLOWS.find(key)).flatten() else {
         return Decision::PASS;
@@ -203,10 +203,10 @@ fn standing(
     }
     let mut standing = Standing::Live;
     if (is_reopened || packet.is_udp()) && backend::has_changed(&connection.flow) {
-        choice.service = backend::key_of(packet, key.destination_port);
+        frontend::locate(key, choice);
         choice.backend = record.backend;
-        let release = backend::recent_release(&choice.service, packet.now);
-        if matches!(release, Some(ReleaseCause::HandedOver)) && !SERVICES.has(&choice.service) {
+        let release = backend::recent_release(choice, packet.now);
+        if matches!(release, Some(ReleaseCause::HandedOver)) && frontend::find(choice).is_none() {
             return Standing::Over;
         }
         if !backend::still_serves(packet, &mut connection.flow, choice) {

@@ -1,8 +1,10 @@
-//! Node ports: which packets open a flow, to which backend, and by which route.
+//! Services: which packets open a flow, to which backend, and by which route.
 
 pub mod admit;
 pub mod backend;
 mod failover;
+pub mod frontend;
+pub mod guard;
 pub mod handshake;
 pub mod host_flow;
 pub mod offload;

@@ -2,6 +2,7 @@
 
 use nodeport_common::*;
 
+use super::frontend;
 use crate::{
     conntrack::state,
     decision::Decision,
@@ -98,11 +99,15 @@ fn would_never_expire(packet: &Packet) -> bool {
 pub fn from_host<H: Hook>(
     hook: H,
     packet: &Packet,
+    choice: &Choice,
     connection: &mut Connection,
     fib: &mut Fib,
 ) -> Decision {
     let flow = &mut connection.flow;
     if ADDRESSES.has(&flow.to.destination) {
+        if frontend::is_at_address(choice) {
+            flow.hop = hop::to_host(packet, LOOPBACK_IFINDEX);
+        }
         return Decision::FORWARD;
     }
     if packet.network.has_ipsec && ipsec::towards(&flow.to.destination).is_some() {

@@ -2,7 +2,7 @@
 //! and says which they are. The programs manage without it.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -15,7 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{ports::problems::problem, shared_state::SharedState};
+use super::shared_state::SharedState;
 use crate::{
     dataplane::{
         clock,
@@ -26,6 +26,7 @@ use crate::{
     report::{
         directory::Directory,
         health::{self, HealthReader},
+        state::PortProblem,
     },
     text::printable,
 };
@@ -99,14 +100,14 @@ impl Failover {
         let mut resting = Vec::new();
         for served in served
             .iter()
-            .filter(|served| served.key.protocol == Protocol::TCP)
+            .filter(|served| served.key.service.protocol == Protocol::TCP)
         {
             let all = served
                 .port
                 .backends
                 .iter()
                 .chain(&served.port.other_backends);
-            let ids = all.map(|backend| id_of(served.slot, served.key.node_port, backend.socket()));
+            let ids = all.map(|backend| id_of(served.slot, served.key.port(), backend.socket()));
             let (own, others): (Vec<_>, Vec<_>) = ids.partition(|id| suspects.contains_key(id));
             // Where all are resting, clients try them anyway.
             if !others.is_empty() {
@@ -153,21 +154,21 @@ impl Failover {
                         .filter_map(|backend| {
                             Some((
                                 backend.socket(),
-                                problem(served.key, owner, backend.passing_over()?),
+                                PortProblem::new(served.key, owner, backend.passing_over()?),
                             ))
                         }),
                 );
             }
         }
         let known = std::mem::replace(&mut self.shared.lock().passed_over, found.clone());
-        let known: HashSet<_> = known
+        let known: BTreeSet<_> = known
             .iter()
-            .map(|(backend, old)| (*backend, old.node_port))
+            .map(|(backend, old)| (*backend, old.dialled()))
             .collect();
         for (_, new) in
-            (found.iter()).filter(|(backend, new)| !known.contains(&(*backend, new.node_port)))
+            (found.iter()).filter(|(backend, new)| !known.contains(&(*backend, new.dialled())))
         {
-            tracing::warn!(port = new.node_port, "{}", printable(&new.cause));
+            tracing::warn!(port = %new.dialled(), "{}", printable(&new.cause));
         }
         Ok(())
     }
@@ -178,9 +179,11 @@ impl Failover {
         let mut counted = Vec::new();
         self.outcomes.outcomes.for_each(|id, _| counted.push(id))?;
         self.outcomes.suspects.for_each(|id, _| counted.push(id))?;
-        let slots: HashSet<_> = ports::owners(&self.maps)?
+        let slots: HashSet<_> = self
+            .maps
+            .ports()?
             .iter()
-            .map(|(_, service)| service.frontend.slot)
+            .map(|(_, entry)| entry.service.frontend.slot)
             .collect();
         counted.retain(|id| !slots.contains(&id.slot));
         counted.iter().try_for_each(|id| self.outcomes.forget(id))

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use nodeport_common::Settings;
+use nodeport_common::{Network, Settings};
 use tokio::sync::{mpsc, watch};
 
 use super::{
@@ -30,8 +30,10 @@ use super::{
     threads::Threads,
 };
 use crate::{
+    config::serve::Serve,
     dataplane::{
         flow_table::{self, FLOWS},
+        frontends::FrontendMaps,
         host_route::HostMaps,
         maps::Maps,
         offloads::OffloadMaps,
@@ -74,6 +76,7 @@ pub(super) struct Started {
 impl Loaded {
     /// Verifies the programs over the pinned maps, and changes nothing that forwards.
     pub(super) fn new(pins: &Pins, options: &Options) -> Result<Self> {
+        let mut with_frontends = options.served().has_addresses();
         if pins.is_installed()? {
             // aya would reuse a pin of any shape.
             Maps::check_those_present(pins)?;
@@ -81,13 +84,19 @@ impl Loaded {
             RoomMaps::check_those_present(pins)?;
             OffloadMaps::check_those_present(pins)?;
             OutcomeMaps::check_those_present(pins)?;
+            FrontendMaps::check_those_present(pins)?;
+            // The last agent's flows to addresses must drain, although this one serves none.
+            if let Some(maps) = FrontendMaps::open_if_present(pins)? {
+                with_frontends |= maps.frontends.count()? > 0;
+            }
         }
         pins.claim()?;
-        let mut programs = Programs::open(
+        let mut programs = Programs::open_for(
             pins,
             FLOWS,
             options.flow_entries(),
             options.wants_diagnostics(),
+            with_frontends,
         )?;
         return_freed_memory();
         let replaces_l3 = pins.program_path(programs::INGRESS_L3).exists();
@@ -219,6 +228,12 @@ impl Loaded {
 }
 
 fn write_settings(maps: &Maps, options: &Options) -> Result<()> {
+    let served = options.served();
+    maps.network.set_value(&Network {
+        serves_localhost: served.has(Serve::Localhost),
+        leaves_node_ports: !served.has(Serve::NodePorts),
+        ..maps.network.value()?
+    })?;
     let old = maps.settings.value()?;
     maps.settings.set_value(&Settings {
         timeouts: options.timeouts.in_ticks(),

@@ -180,12 +180,13 @@ impl Agent {
             source: source.description.clone(),
             reads_manifests: options.manifests.is_some(),
             service_selector: options.service_selector.clone(),
+            serve: options.served().to_string(),
             reserved_ports: options.all_reserved_ports().to_string(),
             listen: options.listen.to_string(),
             ..AgentState::default()
         };
         let shared = Arc::new(SharedState::new(state));
-        let catalog = Catalog::new(options.all_reserved_ports());
+        let catalog = Catalog::new(options.all_reserved_ports()).serving(options.served());
         Self {
             reconciler: Reconciler::new(catalog, shared.directory.clone()),
             shared,
@@ -343,6 +344,10 @@ impl Agent {
     fn publish(&mut self) -> Result<()> {
         let host_route = self.reconciler.host_route.iter_mut();
         host_route.for_each(|host_route| host_route.changed_ports.move_flows());
+        if std::mem::take(&mut self.reconciler.has_new_address) {
+            // That has the host's rules judged again.
+            self.node.send_modify(|_| {});
+        }
         let has_synced = self.has_synced();
         // Stale maps are in force again before anybody hears that the agent is ready.
         if has_synced && !self.shared.lock().state.synced {

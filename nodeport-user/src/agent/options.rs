@@ -11,7 +11,10 @@ use nodeport_common::Timeouts;
 use super::heartbeat::StaleAfter;
 use crate::{
     cluster::services::selector::LabelSelector,
-    config::ports::{DEFAULT_LISTEN_PORT, DEFAULT_RESERVED_PORTS, PortSet},
+    config::{
+        ports::{DEFAULT_LISTEN_PORT, DEFAULT_RESERVED_PORTS, PortSet},
+        serve::{Serve, Served},
+    },
     dataplane::{clock::ticks, flow_table::ENTRIES_PER_FLOW},
     host::options::NetworkOptions,
 };
@@ -25,6 +28,16 @@ pub struct Options {
     /// Watch this folder's YAML and JSON files instead of an API server
     #[arg(long, env = "NODEPORT_MANIFESTS", value_name = "DIR")]
     pub manifests: Option<PathBuf>,
+
+    /// The kinds of frontend to serve
+    #[arg(
+        long,
+        env = "NODEPORT_SERVE",
+        value_name = "KIND,..",
+        value_delimiter = ',',
+        default_value = "node-ports"
+    )]
+    pub(crate) serve: Vec<Serve>,
 
     /// Serve only the Services with these labels, and leave the others to kube-proxy
     #[arg(long, env = "NODEPORT_SERVICE_SELECTOR", value_name = "LABELS", value_parser = valid_selector)]
@@ -155,6 +168,10 @@ impl Options {
         (self.reserved_ports.clone())
             .with(self.extra_reserved_ports.as_ref())
             .and(self.listen.port())
+    }
+
+    pub(crate) fn served(&self) -> Served {
+        Served::new(&self.serve)
     }
 
     pub fn wants_diagnostics(&self) -> bool {

@@ -61,7 +61,7 @@ impl Readiness {
             Some(obstacle) if is_first => tracing::warn!("forwarding, but not ready; {obstacle}"),
             Some(_) => {}
             None => {
-                let (ports, backends) = (writer.installed_keys().count(), writer.backend_count());
+                let (ports, backends) = (writer.served_keys().count(), writer.backend_count());
                 tracing::info!(ports, backends, "ready");
                 self.has_been_ready = true;
             }

@@ -36,6 +36,7 @@ pub struct Current {
     pub last_turn: Instant,
     /// With the backend that each is about.
     pub(crate) passed_over: Vec<(SocketAddr, PortProblem)>,
+    pub(crate) host_sockets: Vec<PortProblem>,
     kube_proxy_seen: Option<Instant>,
     failing_jobs: BTreeMap<&'static str, String>,
 }
@@ -48,6 +49,7 @@ impl SharedState {
                 flow_entries: FlowEntries::default(),
                 last_turn: Instant::now(),
                 passed_over: Vec::new(),
+                host_sockets: Vec::new(),
                 kube_proxy_seen: None,
                 failing_jobs: BTreeMap::new(),
             }),

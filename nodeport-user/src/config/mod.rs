@@ -4,6 +4,7 @@ pub(crate) mod impersonation;
 pub(crate) mod invocation;
 pub(crate) mod names;
 pub(crate) mod ports;
+pub(crate) mod serve;
 
 use std::path::PathBuf;
 

@@ -1,6 +1,11 @@
 //! Sets of port numbers, as flags write them.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    str::FromStr,
+};
 
 use anyhow::{Context, Error, Result, ensure};
 
@@ -91,6 +96,58 @@ fn parse_range(text: &str) -> Result<RangeInclusive<u16>> {
     let (first, last) = (parse_port(first)?, parse_port(last)?);
     ensure!(first <= last, "the range {text:?} runs backwards");
     Ok(first..=last)
+}
+
+/// A port number, or a port at one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Dialled {
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Dialled {
+    /// From a report, which has one or the other.
+    pub(crate) fn of(node_port: u16, address: Option<SocketAddr>) -> Self {
+        Self {
+            address: address.map(|socket| socket.ip()),
+            port: address.map_or(node_port, |socket| socket.port()),
+        }
+    }
+}
+
+impl FromStr for Dialled {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if !text.contains(':') {
+            return parse_port(text).map(|port| Self {
+                address: None,
+                port,
+            });
+        }
+        let socket = text
+            .parse::<SocketAddr>()
+            .ok()
+            .filter(|socket| socket.port() != 0);
+        let socket = socket.with_context(|| {
+            format!(
+                "{text:?} is not an address with a port, such as 203.0.113.5:80 or [2001:db8::5]:80"
+            )
+        })?;
+        Ok(Self {
+            address: Some(socket.ip().to_canonical()),
+            port: socket.port(),
+        })
+    }
+}
+
+impl fmt::Display for Dialled {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.address {
+            Some(address) => SocketAddr::new(address, self.port).fmt(out),
+            None => self.port.fmt(out),
+        }
+    }
 }
 
 pub fn parse_port(text: &str) -> Result<u16> {

@@ -4,6 +4,7 @@ use anyhow::Result;
 use nodeport_common::*;
 
 use super::{
+    frontends::FrontendMaps,
     host_route::HostMaps,
     offloads::{OffloadMaps, REQUEST_RING, TUNNEL_PATHS},
     outcomes::OutcomeMaps,
@@ -16,9 +17,10 @@ use crate::config::Common;
 pub type FlowTable = Table<Tuple, Flow>;
 
 macro_rules! maps {
-    ($visibility:vis $maps:ident; $($name:ident: $key:ty => $value:ty,)*) => {
+    ($visibility:vis $maps:ident; $($name:ident: $key:ty => $value:ty,)* $(; $later:ident: $later_maps:ty)?) => {
         $visibility struct $maps {
             $(pub $name: Table<$key, $value>,)*
+            $(pub(crate) $later: Option<$later_maps>,)?
         }
 
         impl $maps {
@@ -29,6 +31,7 @@ macro_rules! maps {
                 pins.require_installed()?;
                 Ok(Self {
                     $($name: Table::open(&pins.path(stringify!($name)))?,)*
+                    $($later: <$later_maps>::open_if_present(pins)?,)?
                 })
             }
 
@@ -81,6 +84,7 @@ maps! {
     counters: u32 => Counters,
     reasons: u32 => u64,
     tracing: u32 => Tracing,
+    ; at_addresses: FrontendMaps
 }
 
 /// The ring buffer of trace events.
@@ -95,6 +99,7 @@ impl Maps {
             .chain(RoomMaps::TYPED_NAMES)
             .chain(OffloadMaps::TYPED_NAMES)
             .chain(OutcomeMaps::TYPED_NAMES)
+            .chain(FrontendMaps::TYPED_NAMES)
             .copied()
             .chain([TRACE_RING, REQUEST_RING, TUNNEL_PATHS])
     }
@@ -115,9 +120,9 @@ impl Maps {
     }
 
     pub(crate) fn served_families(&self) -> Result<Vec<Family>> {
-        let mut families = std::collections::BTreeSet::new();
-        self.services
-            .for_each(|key, _| families.extend([key.family]))?;
+        let ports = self.ports()?.into_iter();
+        let families: std::collections::BTreeSet<_> =
+            ports.map(|(key, _)| key.service.family).collect();
         Ok(families.into_iter().collect())
     }
 

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod flow_table;
+pub(crate) mod frontends;
 pub(crate) mod host_route;
 pub mod maps;
 mod memlock;

@@ -6,7 +6,12 @@ use anyhow::Result;
 use nodeport_common::*;
 use serde::Serialize;
 
-use super::{maps::Maps, text::from_field};
+use super::{
+    frontends::{AddressTraits, PortEntry, PortKey},
+    maps::Maps,
+    text::from_field,
+};
+use crate::config::ports::Dialled;
 
 /// One entry of `services`, with its backends and counters.
 #[derive(Debug, Serialize)]
@@ -62,85 +67,65 @@ pub fn keys_of(node_port: u16) -> impl Iterator<Item = ServiceKey> {
     Protocol::ALL.into_iter().flat_map(with_protocol)
 }
 
-/// A port, and its place in the maps that count for it.
+/// A way in, and its place in the maps that count for it.
 pub(crate) struct Served {
-    pub key: ServiceKey,
+    pub key: PortKey,
     pub slot: u32,
+    pub traits: Option<AddressTraits>,
+    /// Its `node_port` is zero at an address.
     pub port: ServedPort,
 }
 
-impl Served {
-    /// Such as `30080/TCP`, or `30080/TCP6` for IPv6.
-    pub(crate) fn label(&self) -> String {
-        label(self.key)
-    }
-}
-
 impl ServedPort {
-    pub(crate) fn label(&self) -> String {
-        label_of(self.node_port, self.protocol, self.family)
-    }
-
     pub(crate) fn is_udp(&self) -> bool {
         self.protocol == Protocol::UDP.name()
     }
 }
 
-pub(crate) fn label(key: ServiceKey) -> String {
-    label_of(key.node_port, key.protocol.name(), key.family.name())
-}
-
-pub(crate) fn label_of(port: impl std::fmt::Display, protocol: &str, family: &str) -> String {
-    let suffix = if family == Family::IPv6.name() {
-        "6"
-    } else {
-        ""
-    };
-    format!("{port}/{protocol}{suffix}")
-}
-
-/// In order of port, protocol and family.
+/// The node ports, in order of port, protocol and family.
 pub fn all(maps: &Maps) -> Result<Vec<ServedPort>> {
-    Ok(ports_of(served(maps, |_, _| true)?))
+    Ok(ports_of(served(maps, |key, _| key.address.is_none())?))
 }
 
 pub fn on_port(maps: &Maps, node_port: u16) -> Result<Vec<ServedPort>> {
-    Ok(ports_of(served_on(maps, node_port)?))
+    let only = Dialled {
+        address: None,
+        port: node_port,
+    };
+    Ok(ports_of(served_at(maps, only)?))
 }
 
 fn ports_of(served: Vec<Served>) -> Vec<ServedPort> {
     served.into_iter().map(|served| served.port).collect()
 }
 
-/// In the same order. Only the wanted ones' backends are read.
+/// In the order of their keys. Only the wanted ones' backends are read.
 pub(crate) fn served(
     maps: &Maps,
-    is_wanted: impl Fn(ServiceKey, &Service) -> bool,
+    is_wanted: impl Fn(PortKey, &Service) -> bool,
 ) -> Result<Vec<Served>> {
-    let owners = owners(maps)?.into_iter();
-    let wanted = owners.filter(|(key, service)| is_wanted(*key, service));
+    let ports = maps.ports()?.into_iter();
+    let wanted = ports.filter(|(key, entry)| is_wanted(*key, &entry.service));
     read_each(maps, wanted.map(|(key, _)| key))
 }
 
-/// Every port without its backends, in the same order.
-pub(crate) fn owners(maps: &Maps) -> Result<Vec<(ServiceKey, Service)>> {
-    let mut owners = maps.services.entries()?;
-    owners.sort_unstable_by_key(|&(key, _)| key);
-    Ok(owners)
+/// Every key that a node port, or a port at an address, can have.
+pub(crate) fn keys_at(Dialled { address, port }: Dialled) -> impl Iterator<Item = PortKey> {
+    keys_of(port).map(move |service| PortKey { address, service })
 }
 
-pub(crate) fn served_on(maps: &Maps, node_port: u16) -> Result<Vec<Served>> {
-    read_each(maps, keys_of(node_port))
+pub(crate) fn served_at(maps: &Maps, dialled: Dialled) -> Result<Vec<Served>> {
+    read_each(maps, keys_at(dialled))
 }
 
-fn read_each(maps: &Maps, keys: impl IntoIterator<Item = ServiceKey>) -> Result<Vec<Served>> {
+fn read_each(maps: &Maps, keys: impl IntoIterator<Item = PortKey>) -> Result<Vec<Served>> {
     keys.into_iter()
         .filter_map(|key| read(maps, key).transpose())
         .collect()
 }
 
-fn read(maps: &Maps, key: ServiceKey) -> Result<Option<Served>> {
-    let Some((service, set)) = read_consistently(maps, key)? else {
+fn read(maps: &Maps, key: PortKey) -> Result<Option<Served>> {
+    let Some((PortEntry { service, traits }, set)) = read_whole(maps, key)? else {
         return Ok(None);
     };
     let frontend = service.frontend;
@@ -162,9 +147,9 @@ fn read(maps: &Maps, key: ServiceKey) -> Result<Option<Served>> {
         xdp_packets,
     } = maps.counters_of(frontend.slot)?;
     let port = ServedPort {
-        node_port: key.node_port,
-        protocol: key.protocol.name(),
-        family: key.family.name(),
+        node_port: key.node_port(),
+        protocol: key.service.protocol.name(),
+        family: key.service.family.name(),
         service: from_field(&service.owner.service),
         uid: from_field(&service.owner.uid),
         external_traffic_policy: policy,
@@ -179,26 +164,35 @@ fn read(maps: &Maps, key: ServiceKey) -> Result<Option<Served>> {
         },
     };
     let slot = frontend.slot;
-    Ok(Some(Served { key, slot, port }))
+    Ok(Some(Served {
+        key,
+        slot,
+        traits,
+        port,
+    }))
 }
 
 /// Reads again when the agent replaces the set in mid-read.
 pub fn read_consistently(maps: &Maps, key: ServiceKey) -> Result<Option<(Service, Vec<Endpoint>)>> {
-    let mut current = maps.services.get(&key)?;
-    while let Some(service) = current {
-        let revision = service.frontend.revision;
-        let mut set = Vec::new();
-        for index in 0..service.frontend.set_size() {
-            let backend = maps.backends.get(&BackendKey {
-                service: key,
-                revision,
+    Ok(read_whole(maps, key.into())?.map(|(entry, set)| (entry.service, set)))
+}
+
+/// The same, of any way in.
+pub(crate) fn read_whole(maps: &Maps, key: PortKey) -> Result<Option<(PortEntry, Vec<Endpoint>)>> {
+    let mut current = maps.port(key)?;
+    while let Some(entry) = current {
+        let (frontend, mut set) = (entry.service.frontend, Vec::new());
+        for index in 0..frontend.set_size() {
+            let backend = maps.backends_of(key)?.get(&BackendKey {
+                service: key.service,
+                revision: frontend.revision,
                 index,
             })?;
             set.extend(backend.map(|backend| backend.wire));
         }
-        current = maps.services.get(&key)?;
-        if current == Some(service) {
-            return Ok(Some((service, set)));
+        current = maps.port(key)?;
+        if current == Some(entry) {
+            return Ok(Some((entry, set)));
         }
     }
     Ok(None)

@@ -87,29 +87,48 @@ impl Programs {
         flow_entries: u32,
         with_diagnostics: bool,
     ) -> Result<Self> {
+        Self::open_for(pins, flows_pin, flow_entries, with_diagnostics, false)
+    }
+
+    /// Without `with_frontends` the programs know only node ports, and pay nothing for the others.
+    pub(crate) fn open_for(
+        pins: &Pins,
+        flows_pin: &str,
+        flow_entries: u32,
+        with_diagnostics: bool,
+        with_frontends: bool,
+    ) -> Result<Self> {
         let path = |name| pins.path(if name == FLOWS { flows_pin } else { name });
         let paths = Maps::pinned_names().map(|name| (name, path(name)));
-        Self::with_pins(paths.collect(), flow_entries, with_diagnostics)
+        Self::with_pins(
+            paths.collect(),
+            flow_entries,
+            with_diagnostics,
+            with_frontends,
+        )
     }
 
     /// Over maps of its own, which go when it does.
     pub fn open_unpinned() -> Result<Self> {
-        Self::with_pins(Vec::new(), 1, false)
+        Self::with_pins(Vec::new(), 1, false, true)
     }
 
     fn with_pins(
         pins: Vec<(&'static str, PathBuf)>,
         flow_entries: u32,
         with_diagnostics: bool,
+        with_frontends: bool,
     ) -> Result<Self> {
         require_supported_kernel()?;
         memlock::raise();
         let log_level = if with_diagnostics { u8::MAX } else { 0 };
+        let has_frontends = u8::from(with_frontends);
         let prepared = PREPARED_LOADER.lock().ok().and_then(|mut slot| slot.take());
         let mut loader = prepared.unwrap_or_else(new_loader);
         loader
             .verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS)
             .override_global(aya_log::LEVEL, &log_level, true)
+            .override_global("HAS_FRONTENDS", &has_frontends, true)
             .map_max_entries(FLOWS, flow_entries);
         for (name, path) in pins {
             loader.map_pin_path(name, path);

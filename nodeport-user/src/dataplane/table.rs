@@ -161,7 +161,13 @@ impl<K: Stored, V: Stored> Table<K, V> {
         for (key, value) in wanted {
             self.insert(key, value)?;
         }
-        // Prefix tries cannot be read in batches on every kernel.
+        let mut keys = self.keys()?;
+        keys.retain(|key| !wanted.contains_key(key));
+        keys.iter().try_for_each(|key| self.remove(key))
+    }
+
+    /// One by one: prefix tries cannot be read in batches on every kernel.
+    pub(crate) fn keys(&self) -> Result<Vec<K>> {
         let mut keys: Vec<Vec<u8>> = Vec::new();
         loop {
             match self.map.next_key(keys.last().map(Vec::as_slice)) {
@@ -170,9 +176,7 @@ impl<K: Stored, V: Stored> Table<K, V> {
                 Err(error) => return Err(self.failure("read", error)),
             }
         }
-        let keys = keys.iter().filter_map(|key| decode::<K>(key));
-        keys.filter(|key| !wanted.contains_key(key))
-            .try_for_each(|key| self.remove(&key))
+        Ok(keys.iter().filter_map(|key| decode(key)).collect())
     }
 }
 

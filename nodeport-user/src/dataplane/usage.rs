@@ -46,11 +46,15 @@ impl FlowEntries {
 }
 
 pub fn tables(pins: &Pins, maps: &Maps, flows: FlowEntries) -> Result<Vec<TableUse>> {
-    let (mut services, mut backends) = (0, 0);
-    maps.services.for_each(|_, service| {
-        services += 1;
-        backends += service.frontend.set_size() as usize;
-    })?;
+    let (ports, mut backends, mut at_addresses) = (maps.ports()?, 0, 0);
+    for (key, entry) in &ports {
+        let count = if key.address.is_some() {
+            &mut at_addresses
+        } else {
+            &mut backends
+        };
+        *count += entry.service.frontend.set_size() as usize;
+    }
     let newest_flow_table = flow_table::open_all(pins)?.pop();
     let flow_capacity = newest_flow_table.map_or(0, |table| table.capacity());
     let table = |table, entries: usize, capacity: u32, entries_each: u32| TableUse {
@@ -58,8 +62,8 @@ pub fn tables(pins: &Pins, maps: &Maps, flows: FlowEntries) -> Result<Vec<TableU
         used: (entries as u64).div_ceil(entries_each.into()),
         capacity: (capacity / entries_each).into(),
     };
-    Ok(vec![
-        table("services", services, maps.services.capacity(), 1),
+    let mut tables = vec![
+        table("services", ports.len(), maps.services.capacity(), 1),
         table("backends", backends, maps.backends.capacity(), 1),
         table("flows", flows.established, flow_capacity, ENTRIES_PER_FLOW),
         table(
@@ -68,7 +72,16 @@ pub fn tables(pins: &Pins, maps: &Maps, flows: FlowEntries) -> Result<Vec<TableU
             maps.pending.capacity(),
             ENTRIES_PER_FLOW,
         ),
-    ])
+    ];
+    if let Some(maps) = maps.at_addresses.as_ref().filter(|_| at_addresses > 0) {
+        tables.push(table(
+            "frontend_backends",
+            at_addresses,
+            maps.frontend_backends.capacity(),
+            1,
+        ));
+    }
+    Ok(tables)
 }
 
 pub fn reasons(maps: &Maps) -> Result<Vec<ReasonCount>> {

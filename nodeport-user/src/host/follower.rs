@@ -258,9 +258,14 @@ impl Follower {
         let candidates = route::candidates(snapshot, &plan);
         let traffic_control =
             traffic_control::obstacles(&self.hooks, &self.netlink, &candidates).await?;
+        let frontends = self.maps.ports_at_addresses()?;
         let mut route = route::choose(
             &mut plan,
             snapshot,
+            &frontends
+                .iter()
+                .filter_map(|(key, _)| key.address)
+                .collect(),
             self.options.forward,
             rules,
             &traffic_control,

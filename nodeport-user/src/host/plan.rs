@@ -108,7 +108,7 @@ pub fn plan(snapshot: &Snapshot, options: &NetworkOptions, node: &Node) -> Plan 
     }
 }
 
-pub(super) fn prefix_key(scope: u32, net: IpNet) -> PrefixKey {
+pub(crate) fn prefix_key(scope: u32, net: IpNet) -> PrefixKey {
     let host_bits = net.max_prefix_len() - net.prefix_len();
     PrefixKey::new(scope, &net.network().into(), 128 - u32::from(host_bits))
 }

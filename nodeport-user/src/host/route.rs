@@ -117,11 +117,18 @@ impl Findings {
         }
     }
 
-    fn read_rules(&mut self, rules: &Ruleset, snapshot: &Snapshot, devices: &[&Device]) {
+    fn read_rules(
+        &mut self,
+        rules: &Ruleset,
+        snapshot: &Snapshot,
+        frontends: &BTreeSet<IpAddr>,
+        devices: &[&Device],
+    ) {
         let addresses: Vec<_> = snapshot
             .addresses
             .iter()
             .map(|address| address.net.addr())
+            .chain(frontends.iter().copied())
             .collect();
         let addresses = snapshot.local_routes.is_empty().then_some(&addresses[..]);
         // What stops a pair is blamed on its later device, unless the earlier is barred by itself.
@@ -146,10 +153,12 @@ impl Findings {
     }
 }
 
-/// Closes the plan's direct route where it must be. `traffic_control` has what is on the candidates.
+/// Closes the plan's direct route where it must be. `traffic_control` has what is on the candidates,
+/// and `frontends` the addresses that are dialled beside the host's.
 pub(crate) fn choose(
     plan: &mut Plan,
     snapshot: &Snapshot,
+    frontends: &BTreeSet<IpAddr>,
     forward: Forward,
     rules: &Rules,
     traffic_control: &[Presence],
@@ -164,7 +173,7 @@ pub(crate) fn choose(
             .then(|| "net.netfilter.nf_conntrack_helper gives them helpers".to_owned()),
     ];
     if let Ok(rules) = rules {
-        found.read_rules(rules, snapshot, judged);
+        found.read_rules(rules, snapshot, frontends, judged);
     }
     for device in &all {
         host_wide

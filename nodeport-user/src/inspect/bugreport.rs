@@ -105,6 +105,15 @@ fn of_maps(common: &Common, pins: &Pins, maps: &Maps) -> Vec<(&'static str, Resu
             "maps/settings.txt",
             settings.map(|settings| format!("{settings:#?}\n")),
         ),
+        (
+            "maps/guards.txt",
+            maps.frontend_maps().and_then(|maps| entries(&maps.guards)),
+        ),
+        (
+            "maps/frontend_affinity.txt",
+            maps.frontend_maps()
+                .and_then(|maps| entries(&maps.frontend_affinity)),
+        ),
         ("maps/network.txt", entries(&maps.network)),
         ("maps/interfaces.txt", entries(&maps.interfaces)),
         ("maps/addresses.txt", entries(&maps.addresses)),

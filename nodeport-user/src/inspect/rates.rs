@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::listing::{self, ListedPort};
 use crate::{
-    config::Common,
+    config::{Common, ports::Dialled},
     dataplane::{maps::Maps, pins::Pins},
     host::flows::{self, FlowState},
     report::directory::Directory,
@@ -70,7 +70,7 @@ impl Sample {
         common: &Common,
         maps: &Maps,
         directory: &Directory,
-        only: Option<u16>,
+        only: Option<Dialled>,
     ) -> Result<Self> {
         Ok(Self {
             ports: listing::read(common, maps, directory, only)?,

@@ -8,13 +8,12 @@ use std::{
     time::Duration,
 };
 
-use nodeport_common::ServiceKey;
 use serde::{Deserialize, Serialize};
 
 use super::state;
 use crate::{
     cluster::services::{lack::Lack, objects::Pod},
-    dataplane::ports,
+    dataplane::frontends::PortKey,
 };
 
 /// It has every endpoint of the cluster.
@@ -74,8 +73,8 @@ impl Directory {
     }
 
     /// With the port's Service.
-    pub(crate) fn lack(&self, key: ServiceKey) -> Option<&(String, Lack)> {
-        self.lacks.get(&ports::label(key))
+    pub(crate) fn lack(&self, key: PortKey) -> Option<&(String, Lack)> {
+        self.lacks.get(&key.to_string())
     }
 }
 

@@ -1,10 +1,13 @@
 //! One thing that is wrong. Each command prints the fields that its JSON has.
 
-use std::fmt::{self, Display};
+use std::{
+    fmt::{self, Display},
+    net::IpAddr,
+};
 
 use serde::Serialize;
 
-use crate::text::printable;
+use crate::{config::ports::Dialled, text::printable};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,6 +47,7 @@ pub(crate) enum Kind {
     HostNat,
     HostPort,
     HostRoute,
+    HostSocket,
     Invalid,
     Leaked,
     Listen,
@@ -91,6 +95,7 @@ impl From<Kind> for &str {
             Kind::HostNat => "host-nat",
             Kind::HostPort => "host-port",
             Kind::HostRoute => "host-route",
+            Kind::HostSocket => "host-socket",
             Kind::Invalid => "invalid",
             Kind::Leaked => "leaked",
             Kind::Listen => "listen",
@@ -130,6 +135,9 @@ pub(crate) struct Finding {
     pub severity: Severity,
     pub kind: Kind,
     pub port: Option<u16>,
+    /// Where the port is a Service's own, at this address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
     pub node: Option<String>,
     pub message: String,
     /// The next step, unless the message has it.
@@ -142,6 +150,7 @@ impl Finding {
             severity,
             kind,
             port: None,
+            address: None,
             node: None,
             message: message.into(),
             next: String::new(),
@@ -164,9 +173,21 @@ impl Finding {
         predicate: impl Display,
         next: impl Into<String>,
     ) -> Self {
+        Self::at(Dialled::of(port, None), severity, kind, predicate, next)
+    }
+
+    /// The same, of a port that may be at an address.
+    pub(crate) fn at(
+        dialled: Dialled,
+        severity: Severity,
+        kind: Kind,
+        predicate: impl Display,
+        next: impl Into<String>,
+    ) -> Self {
         Self {
-            port: Some(port),
-            ..Self::new(severity, kind, format!("Port {port} {predicate}.")).then(next)
+            port: Some(dialled.port),
+            address: dialled.address,
+            ..Self::new(severity, kind, format!("Port {dialled} {predicate}.")).then(next)
         }
     }
 

@@ -173,11 +173,11 @@ impl<'a> HealthReader<'a> {
             passed_over: false,
             passed_over_seconds_ago: None,
         };
-        let id = id_of(served.slot, served.key.node_port, backend.socket());
+        let id = id_of(served.slot, served.key.port(), backend.socket());
         if let Some((maps, port)) = self.maps.zip(port)
             && let Some(seen) = maps.outcomes.get(&id)?
         {
-            let trouble = trouble_of(&seen, served.key.protocol == Protocol::UDP);
+            let trouble = trouble_of(&seen, served.port.is_udp());
             let suspect = port
                 .has_failed
                 .then(|| maps.suspects.get(&id))

@@ -4,5 +4,6 @@ pub(crate) mod collisions;
 pub(crate) mod directory;
 pub(crate) mod finding;
 pub(crate) mod health;
+pub(crate) mod host_sockets;
 pub(crate) mod liveness;
 pub(crate) mod state;

@@ -103,6 +103,28 @@ impl<'a> Trio<'a> {
         Ok(blockage)
     }
 
+    /// A child of this process holds a copy of each listener until it has started its program.
+    fn close_from(&mut self, first: usize) -> Result<()> {
+        self.servers.truncate(first);
+        self.pods[first..].iter().try_for_each(|pod| {
+            let target = pod.addresses.socket(Family::V4, self.service.target_port);
+            eventually("the port is closed", || {
+                ensure!(
+                    Dial::new(&pod.namespace, Protocol::Tcp, target)
+                        .connect()
+                        .is_err()
+                );
+                ensure!(
+                    Dial::new(&pod.namespace, Protocol::Udp, target)
+                        .briefly()
+                        .ask()?
+                        == Outcome::Refused
+                );
+                Ok(())
+            })
+        })
+    }
+
     fn wait_for_return(&self, pod: usize, dial: Dial) -> Result<()> {
         eventually("the backend is back", || {
             let answering = who_answers(dial, 5).expect("no connection fails");
@@ -333,7 +355,7 @@ fn the_policy_and_the_hints_hold(rig: &Rig) -> Result<()> {
 
 fn refusing_backends_are_passed_over_but_never_all(rig: &Rig) -> Result<()> {
     let mut trio = Trio::new(rig, |service| service)?;
-    trio.servers.truncate(2);
+    trio.close_from(2)?;
     for protocol in Protocol::ALL {
         let dial = trio.dial(&rig.client, protocol, Family::V4);
         let outcomes: Vec<_> = (0..2 * ENOUGH).map(|_| dial.ask()).collect::<Result<_>>()?;
@@ -347,7 +369,7 @@ fn refusing_backends_are_passed_over_but_never_all(rig: &Rig) -> Result<()> {
             trio.row(protocol, Family::V4)?
         );
     }
-    trio.servers.clear();
+    trio.close_from(0)?;
     let dial = trio.dial(&rig.client, Protocol::Tcp, Family::V4);
     let resets = || {
         trio.pods

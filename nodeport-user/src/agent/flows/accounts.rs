@@ -70,10 +70,13 @@ impl Census {
 /// From each slot in use to its Service's lowest.
 fn distances(maps: &Maps) -> Result<HashMap<u32, u32>> {
     let mut slots: HashMap<_, Vec<_>> = HashMap::new();
-    maps.services.for_each(|_, service| {
-        let name = crate::dataplane::text::from_field(&service.owner.service);
-        slots.entry(name).or_default().push(service.frontend.slot);
-    })?;
+    for (_, entry) in maps.ports()? {
+        let name = crate::dataplane::text::from_field(&entry.service.owner.service);
+        slots
+            .entry(name)
+            .or_default()
+            .push(entry.service.frontend.slot);
+    }
     let of_service = |slots: Vec<u32>| {
         let lowest = slots.iter().copied().min().unwrap_or(0);
         slots.into_iter().map(move |slot| (slot, slot - lowest))

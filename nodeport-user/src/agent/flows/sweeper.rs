@@ -67,10 +67,14 @@ pub(crate) struct Sweep {
 }
 
 impl Sweep {
-    fn need(&mut self, node_port: WirePort, backend: &Address, target_port: WirePort) {
+    fn need(&mut self, request: &Tuple, backend: &Address, target_port: WirePort) {
         for bit in Bit::of_backend(backend, target_port)
             .into_iter()
-            .chain([Bit::of_node_port(node_port)])
+            .chain([Bit::of_node_port(request.destination_port)])
+            .chain(Bit::of_frontend(
+                &request.destination,
+                request.destination_port,
+            ))
         {
             self.needed_bits.insert(bit);
         }
@@ -164,7 +168,7 @@ impl Sweeper {
             *count += 1;
             let (request, translated) = flows::request_tuples(key, &flow);
             sweep.need(
-                request.destination_port,
+                &request,
                 &translated.destination,
                 translated.destination_port,
             );
@@ -198,11 +202,7 @@ impl Sweeper {
         // An expired record is left for a newer one to push out: removing it could take a reused tuple's.
         self.host_maps.host_flows.for_each(|key, record| {
             if !record.is_expired(&key, &timeouts, now) {
-                sweep.need(
-                    key.destination_port,
-                    &record.backend.address,
-                    record.backend.port,
-                );
+                sweep.need(&key, &record.backend.address, record.backend.port);
             }
         })?;
         (sweep.entries, sweep.next_due) = (entries, clock::duration(next_due));

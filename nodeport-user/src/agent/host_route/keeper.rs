@@ -201,10 +201,12 @@ impl Keeper {
 
     fn served(&self) -> Result<(HashSet<IpAddr>, HashSet<u16>)> {
         let (mut addresses, mut ports) = (HashSet::new(), HashSet::new());
-        self.maps.backends.for_each(|_, backend| {
-            addresses.insert(backend.wire.address.ip());
-            ports.insert(backend.wire.port.number());
-        })?;
+        for table in self.maps.backend_tables() {
+            table.for_each(|_, backend| {
+                addresses.insert(backend.wire.address.ip());
+                ports.insert(backend.wire.port.number());
+            })?;
+        }
         Ok((addresses, ports))
     }
 

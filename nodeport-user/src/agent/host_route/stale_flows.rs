@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use nodeport_common::*;
 
 use crate::{
-    dataplane::{clock::cpu_time, host_route::HostMaps, maps::Maps, ports},
+    dataplane::{clock::cpu_time, frontends::PortKey, host_route::HostMaps, maps::Maps, ports},
     host::conntrack::{Conntrack, Entry},
 };
 
@@ -33,14 +33,14 @@ pub(crate) struct StaleFlows {
 /// The main loop's side. A datagram that finds its flow stale is dropped, so while changes are few
 /// the main loop moves the recorded flows itself, before it reads the next event.
 pub(crate) struct ChangedPorts {
-    thread: mpsc::Sender<ServiceKey>,
+    thread: mpsc::Sender<PortKey>,
     own: StaleFlows,
-    narrowed: BTreeSet<ServiceKey>,
+    narrowed: BTreeSet<PortKey>,
     paid_until: Instant,
 }
 
 impl ChangedPorts {
-    pub(crate) fn new(own: StaleFlows) -> (Self, mpsc::Receiver<ServiceKey>) {
+    pub(crate) fn new(own: StaleFlows) -> (Self, mpsc::Receiver<PortKey>) {
         let (thread, changes) = mpsc::channel();
         (
             Self {
@@ -53,8 +53,8 @@ impl ChangedPorts {
         )
     }
 
-    pub(crate) fn note(&mut self, key: ServiceKey, has_lost_backends: bool) {
-        if key.protocol == Protocol::UDP {
+    pub(crate) fn note(&mut self, key: PortKey, has_lost_backends: bool) {
+        if key.service.protocol == Protocol::UDP {
             // The end of that thread is reported by itself.
             let _ = self.thread.send(key);
             self.narrowed.extend(has_lost_backends.then_some(key));
@@ -108,12 +108,10 @@ impl Allowed {
     }
 }
 
-fn service_of(tuple: &Tuple) -> ServiceKey {
-    ServiceKey {
-        node_port: tuple.destination_port.number(),
-        protocol: tuple.protocol,
-        family: tuple.family,
-    }
+/// Whether a flow may be of one of these ways in.
+fn may_be_among(keys: &BTreeSet<PortKey>, request: &Tuple) -> bool {
+    let key = PortKey::of_request(request);
+    keys.contains(&key) || keys.contains(&key.service.into())
 }
 
 impl StaleFlows {
@@ -133,25 +131,20 @@ impl StaleFlows {
     /// `changes` has the UDP ports that were written. `report` gets the outcome of each pass.
     pub(crate) fn run(
         mut self,
-        changes: &mpsc::Receiver<ServiceKey>,
+        changes: &mpsc::Receiver<PortKey>,
         report: impl Fn(Result<()>),
     ) -> Result<()> {
         // An earlier agent may have died between a write and its pass.
-        let served = self
-            .maps
-            .services
-            .entries()?
-            .into_iter()
-            .map(|(key, _)| key);
+        let served = self.maps.ports()?.into_iter().map(|(key, _)| key);
         let released = self
             .maps
             .released
             .entries()?
             .into_iter()
-            .map(|(key, _)| key);
+            .map(|(key, _)| key.into());
         let mut changed: BTreeSet<_> = served
             .chain(released)
-            .filter(|key| key.protocol == Protocol::UDP)
+            .filter(|key| key.service.protocol == Protocol::UDP)
             .collect();
         let (mut superseded, mut unsearched, mut next_search) =
             (0, BTreeSet::new(), Instant::now());
@@ -192,9 +185,14 @@ impl StaleFlows {
         }
     }
 
-    fn allowed(&self, key: ServiceKey) -> Result<Option<Allowed>> {
-        let Some((service, set)) = ports::read_consistently(&self.maps, key)? else {
-            let cause = self.maps.released.get(&key)?.map(|release| release.cause);
+    fn allowed(&self, key: PortKey) -> Result<Option<Allowed>> {
+        let Some((entry, set)) = ports::read_whole(&self.maps, key)? else {
+            let cause = self
+                .maps
+                .released
+                .get(&key.service)?
+                .filter(|_| key.address.is_none())
+                .map(|release| release.cause);
             return Ok((cause != Some(ReleaseCause::HandedOver)).then_some(Allowed::Nothing));
         };
         Ok(Some(Allowed::Backends {
@@ -202,19 +200,19 @@ impl StaleFlows {
                 .iter()
                 .map(|backend| (backend.address, backend.port))
                 .collect(),
-            is_local_only: service.frontend.policy == TrafficPolicy::Local,
+            is_local_only: entry.service.frontend.policy == TrafficPolicy::Local,
         }))
     }
 
     /// Flows are listed before their ports are read, so that none is judged by an older state than its own.
     fn forget_recorded(
         &mut self,
-        changed: &BTreeSet<ServiceKey>,
+        changed: &BTreeSet<PortKey>,
         deadline: Option<Duration>,
     ) -> Result<()> {
         let mut records = Vec::new();
         self.host_maps.host_flows.for_each(|key, record| {
-            if record.superseded || changed.contains(&service_of(&key)) {
+            if record.superseded || may_be_among(changed, &key) {
                 records.push((key, record));
             }
         })?;
@@ -241,12 +239,12 @@ impl StaleFlows {
     }
 
     /// Those whose records were pushed out, or that never had one.
-    fn forget_unrecorded(&mut self, changed: &BTreeSet<ServiceKey>) -> Result<()> {
-        let families: BTreeSet<_> = changed.iter().map(|key| key.family).collect();
+    fn forget_unrecorded(&mut self, changed: &BTreeSet<PortKey>) -> Result<()> {
+        let families: BTreeSet<_> = changed.iter().map(|key| key.service.family).collect();
         let has_table = self.host_maps.has_table()?;
         for family in families.into_iter().filter(|_| has_table) {
             let entries = self.conntrack()?.entries(family, Protocol::UDP, |entry| {
-                changed.contains(&service_of(&entry.original))
+                may_be_among(changed, &entry.original)
             })?;
             let mut verdicts = Verdicts::default();
             for entry in entries {
@@ -255,6 +253,7 @@ impl StaleFlows {
                     .is_some_and(|allowed| !allowed.keeps_entry(&entry));
                 if is_stale
                     && (entry.is_on_host_route
+                        || self.maps.key_of(&entry.original)?.address.is_some()
                         || self
                             .maps
                             .addresses
@@ -269,16 +268,16 @@ impl StaleFlows {
     }
 }
 
-/// Each port is read once.
+/// Each port is read once for each address that it is dialled at.
 #[derive(Default)]
-struct Verdicts(HashMap<ServiceKey, Option<Allowed>>);
+struct Verdicts(HashMap<PortKey, Option<Allowed>>);
 
 impl Verdicts {
     /// `None` for a port that was handed over, whose flows drain.
     fn of(&mut self, flows: &StaleFlows, tuple: &Tuple) -> Result<Option<&Allowed>> {
-        let key = service_of(tuple);
+        let key = PortKey::of_request(tuple);
         if let std::collections::hash_map::Entry::Vacant(place) = self.0.entry(key) {
-            place.insert(flows.allowed(key)?);
+            place.insert(flows.allowed(flows.maps.key_of(tuple)?)?);
         }
         Ok(self.0[&key].as_ref())
     }

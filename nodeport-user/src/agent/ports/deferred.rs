@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nodeport_common::ServiceKey;
+use crate::dataplane::frontends::PortKey;
 
 /// A turn writes at least one port, and starts none after this.
 pub(crate) const TURN: Duration = Duration::from_millis(2);
@@ -16,19 +16,19 @@ pub(crate) const TURN: Duration = Duration::from_millis(2);
 #[derive(Default)]
 pub(crate) struct Deferred {
     /// Each with the time of its oldest change.
-    queue: VecDeque<(ServiceKey, Instant)>,
-    queued: HashSet<ServiceKey>,
+    queue: VecDeque<(PortKey, Instant)>,
+    queued: HashSet<PortKey>,
     rests_until: Option<Instant>,
 }
 
 impl Deferred {
-    pub(crate) fn push(&mut self, key: ServiceKey) {
+    pub(crate) fn push(&mut self, key: PortKey) {
         if self.queued.insert(key) {
             self.queue.push_back((key, Instant::now()));
         }
     }
 
-    pub(crate) fn pop(&mut self) -> Option<(ServiceKey, Instant)> {
+    pub(crate) fn pop(&mut self) -> Option<(PortKey, Instant)> {
         let (key, since) = self.queue.pop_front()?;
         self.queued.remove(&key);
         Some((key, since))

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nodeport_common::ServiceKey;
-
 use crate::{
     cluster::services::catalog::{Catalog, Wanted},
+    dataplane::frontends::PortKey,
     report::state::{AgentState, PortProblem},
     text::printable,
 };
@@ -16,20 +15,23 @@ pub(crate) struct Problems {
     reserved_claims: Ledger,
     lost_claims: Ledger,
     annotation_mistakes: Ledger,
-    backend_ports: BTreeSet<ServiceKey>,
+    backend_ports: BTreeSet<PortKey>,
     has_news: bool,
 }
 
 #[derive(Default)]
-struct Ledger(BTreeMap<ServiceKey, Vec<PortProblem>>);
+struct Ledger(BTreeMap<PortKey, Vec<PortProblem>>);
 
 impl Ledger {
     /// Tells whether that changed anything.
-    fn set(&mut self, key: ServiceKey, problems: Vec<PortProblem>) -> bool {
+    fn set(&mut self, key: PortKey, problems: Vec<PortProblem>) -> bool {
         let old = self.0.remove(&key).unwrap_or_default();
         for problem in problems.iter().filter(|problem| !old.contains(problem)) {
             tracing::warn!(
-                port = problem.node_port,
+                port = problem.dialled().port,
+                address = problem
+                    .address
+                    .map(|address| tracing::field::display(address.ip())),
                 protocol = problem.protocol,
                 family = problem.family,
                 service = &*printable(problem.service.as_deref().unwrap_or_default()),
@@ -49,39 +51,23 @@ impl Ledger {
     }
 }
 
-pub(crate) fn problem(
-    key: ServiceKey,
-    service: Option<(&str, &str)>,
-    cause: String,
-) -> PortProblem {
-    PortProblem {
-        node_port: key.node_port,
-        protocol: key.protocol.name().to_owned(),
-        family: key.family.name().to_owned(),
-        service: service.map(|(name, _)| name.to_owned()),
-        uid: service.map_or("", |(_, uid)| uid).to_owned(),
-        cause,
-    }
-}
-
 impl Problems {
-    pub(crate) fn failed_keys(&self) -> impl ExactSizeIterator<Item = &ServiceKey> {
+    pub(crate) fn failed_keys(&self) -> impl ExactSizeIterator<Item = &PortKey> {
         self.write_failures.0.keys()
     }
 
     pub(crate) fn note_write(
         &mut self,
-        key: ServiceKey,
-        wanted: &Wanted,
+        key: PortKey,
+        catalog: &Catalog,
         error: Option<anyhow::Error>,
     ) {
-        let service = match wanted {
-            Wanted::Served(frontend) => Some((frontend.service.as_str(), &*frontend.uid)),
-            _ => None,
-        };
+        let service = catalog
+            .owner_of(key)
+            .map(|(name, service)| (name.as_str(), &*service.uid));
         let cause = error.map(|error| format!("cannot write the port, and will retry: {error:#}"));
         let failures = cause
-            .map(|cause| problem(key, service, cause))
+            .map(|cause| PortProblem::new(key, service, cause))
             .into_iter()
             .collect();
         if self.write_failures.set(key, failures) {
@@ -92,31 +78,40 @@ impl Problems {
         }
     }
 
-    pub(crate) fn note_claims(&mut self, key: ServiceKey, wanted: &Wanted, catalog: &Catalog) {
-        let claimants = catalog.claimants(key.node_port);
+    pub(crate) fn note_claims(&mut self, key: PortKey, wanted: &Wanted, catalog: &Catalog) {
         let (mut reserved, mut lost, mut mistakes) = (Vec::new(), Vec::new(), Vec::new());
-        for (name, service) in
-            claimants.filter(|(_, service)| service.is_ours && service.keys().any(|own| own == key))
-        {
-            let mistake = service.annotation_mistake();
-            let service = Some((name.as_str(), &*service.uid));
-            mistakes.extend(mistake.map(|cause| problem(key, service, cause)));
-            match wanted {
-                Wanted::Served(winner) if winner.service != *name => {
-                    let cause = format!("{} claims the same port, and gets it", winner.service);
-                    lost.push(problem(key, service, cause));
+        let winner = catalog.owner_of(key).map(|(name, _)| name);
+        for (name, claimant) in catalog.claimants_of(key) {
+            let service = Some((name.as_str(), &*claimant.uid));
+            let is_served = claimant.is_ours && catalog.is_of_served_kind(key, claimant);
+            // Its node ports' ranges hold whoever serves them.
+            if is_served || catalog.ranges(key).is_some() {
+                mistakes.extend(
+                    claimant
+                        .annotation_mistakes()
+                        .map(|cause| PortProblem::new(key, service, cause)),
+                );
+            }
+            match winner {
+                _ if !is_served => {}
+                Some(winner)
+                    if winner != name
+                        && (key.address.is_some() || matches!(wanted, Wanted::Served(_))) =>
+                {
+                    let cause = format!("{winner} claims the same port, and gets it");
+                    lost.push(PortProblem::new(key, service, cause));
                 }
-                _ if catalog.is_reserved(key.node_port) => {
+                _ if catalog.withholds(key, claimant) => {
                     let cause =
                         "a Service has a reserved port, which is not served; see --reserved-ports";
-                    reserved.push(problem(key, service, cause.to_owned()));
+                    reserved.push(PortProblem::new(key, service, cause.to_owned()));
                 }
                 _ => {}
             }
         }
         self.has_news |= self.reserved_claims.set(key, reserved) | self.lost_claims.set(key, lost);
         self.has_news |= self.annotation_mistakes.set(key, mistakes);
-        self.has_news |= match catalog.has_host_endpoint_on(key) {
+        self.has_news |= match key.address.is_none() && catalog.has_host_endpoint_on(key.service) {
             true => self.backend_ports.insert(key),
             false => self.backend_ports.remove(&key),
         };
@@ -129,7 +124,7 @@ impl Problems {
             state.reserved_claims = self.reserved_claims.all();
             state.annotation_mistakes = self.annotation_mistakes.all();
             state.lost_claims = self.lost_claims.all();
-            state.backend_ports = self.backend_ports.iter().map(|key| key.node_port).collect();
+            state.backend_ports = self.backend_ports.iter().map(|key| key.port()).collect();
             state.backend_ports.dedup();
         }
     }

@@ -7,7 +7,6 @@ use std::{
 };
 
 use anyhow::Result;
-use nodeport_common::ServiceKey;
 
 use super::{
     deferred::{Deferred, TURN},
@@ -21,6 +20,7 @@ use crate::{
         source::Knowledge,
     },
     cluster::services::catalog::{Affected, Catalog, Change, Wanted},
+    dataplane::frontends::PortKey,
 };
 
 /// Few enough that an event waits only milliseconds for its turn.
@@ -45,10 +45,14 @@ pub(crate) struct Reconciler {
     pub(crate) deferred: Deferred,
     directory: Arc<Directory>,
     affected: Affected,
+    /// The ports that the next flush writes.
+    due: BTreeSet<PortKey>,
+    /// One has been served since this was last taken, and the host's rules may name it.
+    pub has_new_address: bool,
     /// Ports from before this agent that no known object has claimed yet.
-    inherited: BTreeSet<ServiceKey>,
+    inherited: BTreeSet<PortKey>,
     /// After a takeover, the ports that have yet to be compared with the maps.
-    backlog: Option<BTreeSet<ServiceKey>>,
+    backlog: Option<BTreeSet<PortKey>>,
 }
 
 impl Reconciler {
@@ -63,15 +67,16 @@ impl Reconciler {
             host_route: None,
             deferred: Deferred::default(),
             affected: Affected::default(),
+            due: BTreeSet::new(),
+            has_new_address: false,
             inherited: BTreeSet::new(),
             backlog: None,
         }
     }
 
     pub(crate) fn start_writing(&mut self, writer: Writer, host_route: HostRoute) {
-        self.inherited = writer.installed_keys().collect();
-        let services = self.catalog.services();
-        let mut backlog: BTreeSet<_> = services.flat_map(|(_, service)| service.keys()).collect();
+        self.inherited = writer.served_keys().chain(writer.guarded_keys()).collect();
+        let mut backlog: BTreeSet<_> = self.catalog.keys().collect();
         if self.knowledge == Knowledge::Complete {
             backlog.append(&mut self.inherited);
         }
@@ -82,7 +87,7 @@ impl Reconciler {
     }
 
     /// All at once, so that one transaction serves them, and with the addresses of this node's future pods.
-    fn want_ids(&self, keys: &BTreeSet<ServiceKey>) {
+    fn want_ids(&self, keys: &BTreeSet<PortKey>) {
         let Some(host_route) = self.host_route.as_ref().filter(|_| !keys.is_empty()) else {
             return;
         };
@@ -118,7 +123,7 @@ impl Reconciler {
             return writer.finish_adoption();
         }
         let next = std::iter::from_fn(|| backlog.pop_first()).take(CATCH_UP_PORTS);
-        self.affected.keys.extend(next);
+        self.due.extend(next);
         self.flush();
         Ok(())
     }
@@ -129,26 +134,28 @@ impl Reconciler {
             self.directory.follow(&change);
             self.catalog.apply(change, &mut self.affected);
         }
+        self.due.extend(self.affected.take_ports());
         // Before that, the agent must not look ready while a port waits.
         if self.knowledge != Knowledge::Incomplete && !self.is_catching_up() {
-            let mut keys = std::mem::take(&mut self.affected.keys);
+            let mut keys = std::mem::take(&mut self.due);
             let large: Vec<_> = keys.extract_if(.., |&key| self.may_wait(key)).collect();
             large.into_iter().for_each(|key| self.deferred.push(key));
-            self.affected.keys = keys;
+            self.due = keys;
         }
         self.knowledge = knowledge;
         self.flush()
     }
 
-    /// A port that comes, goes or changes hands never waits.
-    fn may_wait(&self, key: ServiceKey) -> bool {
+    /// A port that comes, goes, changes hands or gets other source ranges never waits.
+    fn may_wait(&self, key: PortKey) -> bool {
         let both = self.writer.as_ref().zip(self.catalog.owner_of(key));
         both.is_some_and(|(writer, (name, service))| {
             let slices = self.catalog.slices_for(key);
             let endpoints: usize = slices.map(|slice| slice.endpoints.len()).sum();
             service.is_ours
-                && (1 + endpoints) * service.ports.len() * service.families.len() > LARGE
+                && (1 + endpoints) * service.all_keys().count() > LARGE
                 && writer.has_given(key, name, &service.uid)
+                && writer.has_ranges(key, self.catalog.ranges(key).as_ref())
         })
     }
 
@@ -156,7 +163,7 @@ impl Reconciler {
     pub(crate) fn write_deferred(&mut self) -> Vec<Duration> {
         let (started, mut waits) = (Instant::now(), Vec::new());
         while let Some((key, since)) = self.deferred.pop() {
-            self.affected.keys.insert(key);
+            self.due.insert(key);
             self.flush();
             waits.push(since.elapsed());
             if started.elapsed() >= TURN {
@@ -168,7 +175,7 @@ impl Reconciler {
     }
 
     pub(crate) fn retry(&mut self) {
-        self.affected.keys.extend(self.problems.failed_keys());
+        self.due.extend(self.problems.failed_keys());
         self.health_checks.retry();
         self.flush();
     }
@@ -177,10 +184,8 @@ impl Reconciler {
         if self.knowledge == Knowledge::Incomplete {
             return false;
         }
-        let Affected {
-            mut keys,
-            health_check_ports,
-        } = std::mem::take(&mut self.affected);
+        let mut keys = std::mem::take(&mut self.due);
+        let health_check_ports = std::mem::take(&mut self.affected.health_check_ports);
         if self.knowledge == Knowledge::Complete {
             keys.append(&mut self.inherited);
         }
@@ -189,7 +194,7 @@ impl Reconciler {
         // Removals come first, since they make room.
         let (served, removed): (Vec<_>, Vec<_>) = keys
             .into_iter()
-            .partition(|&key| self.catalog.is_claimed(key));
+            .partition(|&key| self.catalog.owner_of(key).is_some());
         for key in removed.into_iter().chain(served) {
             self.write(key);
         }
@@ -200,19 +205,25 @@ impl Reconciler {
         has_writes
     }
 
-    fn write(&mut self, key: ServiceKey) {
+    fn write(&mut self, key: PortKey) {
         let Some(writer) = &mut self.writer else {
             return;
         };
-        let wanted = self.catalog.wanted(key);
+        let wanted = self.catalog.wanted_at(key);
         // While a file is unreadable, the endpoints of an inherited port may be in it.
         let has_no_backends =
             matches!(&wanted, Wanted::Served(frontend) if frontend.backends == Default::default());
-        if has_no_backends && self.inherited.contains(&key) {
+        let (traits, ranges) = (self.catalog.traits(key), self.catalog.ranges(key));
+        if has_no_backends
+            && self.inherited.contains(&key)
+            && writer.has_ranges(key, ranges.as_ref())
+        {
             return;
         }
         let (revision, losses) = (writer.last_revision(), writer.losses());
-        let error = writer.write(key, &wanted).err();
+        let was_served = writer.serves(key);
+        let error = writer.write_at(key, &wanted, traits, ranges.as_ref()).err();
+        self.has_new_address |= key.address.is_some() && !was_served && writer.serves(key);
         if let Some(host_route) = self
             .host_route
             .as_mut()
@@ -224,12 +235,13 @@ impl Reconciler {
         }
         if error.is_none() {
             self.inherited.remove(&key);
-            let (protocol, family) = (key.protocol.name(), key.family.name());
-            tracing::debug!(port = key.node_port, protocol, family, "written");
+            let (protocol, family) = (key.service.protocol.name(), key.service.family.name());
+            let address = key.address.map(tracing::field::display);
+            tracing::debug!(port = key.port(), address, protocol, family, "written");
         }
         let owner = self.catalog.owner_of(key).map(|(name, _)| name.clone());
         (self.directory).set_lack(key, owner.zip(self.catalog.lack(key, &wanted)));
-        self.problems.note_write(key, &wanted, error);
+        self.problems.note_write(key, &self.catalog, error);
         self.problems.note_claims(key, &wanted, &self.catalog);
     }
 }

@@ -11,63 +11,47 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nodeport_common::{interest::Bit, *};
+use nodeport_common::*;
 
-use super::interest::{Bits, Interest};
+use super::{
+    encoding::{Installed, encode, encode_owner},
+    guards::Guards,
+    interest::{Bits, Interest},
+};
 use crate::{
-    cluster::services::{
-        catalog::{self, Wanted},
-        objects::Name,
-        selection,
+    cluster::services::{catalog::Wanted, exposure::Ranges, objects::Name},
+    dataplane::{
+        clock,
+        frontends::{AddressTraits, PortEntry, PortKey},
+        maps::Maps,
+        outcomes::OutcomeMaps,
+        ports,
+        text::to_field,
     },
-    dataplane::{clock, maps::Maps, outcomes::OutcomeMaps, ports, text::to_field},
 };
 
 /// How long `explain` can tell who last had a port: longer than the allocator takes to repair a leak.
 const RELEASE_HISTORY: Duration = Duration::from_secs(15 * 60);
 
-struct Installed {
-    service: Service,
-    backends: Box<[Endpoint]>,
-}
-
 pub struct Writer {
     maps: Arc<Maps>,
-    installed: HashMap<ServiceKey, Installed>,
+    installed: HashMap<PortKey, Installed>,
     /// An earlier agent's ports, until their backends have been read.
-    unread: HashSet<ServiceKey>,
+    unread: HashSet<PortKey>,
     /// The longest free first, so that draining flows are not counted for a new owner.
     free_slots: VecDeque<u32>,
     last_revision: u32,
     losses: u64,
     interest: Interest,
+    guards: Guards,
     outcomes: Option<OutcomeMaps>,
-}
-
-impl Installed {
-    fn bits(&self, key: ServiceKey) -> impl Iterator<Item = Bit> {
-        let backends = self
-            .backends
-            .iter()
-            .flat_map(|backend| Bit::of_backend(&backend.address, backend.port));
-        backends.chain([Bit::of_node_port(WirePort::new(key.node_port))])
-    }
-
-    fn backend_keys(&self, service: ServiceKey) -> impl Iterator<Item = BackendKey> {
-        let revision = self.service.frontend.revision;
-        (0..self.backends.len() as u32).map(move |index| BackendKey {
-            service,
-            revision,
-            index,
-        })
-    }
 }
 
 impl Writer {
     /// Takes over whatever an earlier agent left in the maps. It reads no backends, so that it can
     /// write soon; [`Self::finish_adoption`] must follow.
     pub fn adopt(maps: Arc<Maps>) -> Result<Self> {
-        let services = maps.services.entries()?;
+        let services = maps.ports()?;
         let mut slots = maps.revisions.entries()?;
         let last_revision = slots
             .iter()
@@ -75,8 +59,8 @@ impl Writer {
             .max()
             .unwrap_or(0);
         let mut is_used = vec![false; slots.len()];
-        for (_, service) in &services {
-            let Frontend { slot, revision, .. } = service.frontend;
+        for (_, entry) in &services {
+            let Frontend { slot, revision, .. } = entry.service.frontend;
             if slots.get(slot as usize) != Some(&(slot, revision)) {
                 maps.revisions.insert(&slot, &revision)?;
             }
@@ -84,13 +68,15 @@ impl Writer {
         }
         slots.retain(|&(slot, _)| !is_used[slot as usize]);
         slots.sort_by_key(|&(_, revision)| revision);
+        let mut interest = Interest::adopt(&maps.interest)?;
         Ok(Self {
+            guards: Guards::adopt(maps.clone(), &mut interest)?,
             installed: HashMap::with_capacity(services.len()),
             unread: services.iter().map(|&(key, _)| key).collect(),
             free_slots: slots.into_iter().map(|(slot, _)| slot).collect(),
             last_revision,
             losses: 0,
-            interest: Interest::adopt(&maps.interest)?,
+            interest,
             outcomes: None,
             maps,
         })
@@ -110,27 +96,38 @@ impl Writer {
             self.read_if_unread(key)?;
         }
         self.interest.release_unheld();
-        let mut orphans = Vec::new();
-        self.maps.backends.for_each(|key, _| {
-            let port = self.installed.get(&key.service);
-            // An unfinished set may have the revision of one that was written since, and be longer.
-            let is_in_use = port
-                .map(|port| port.service.frontend)
-                .is_some_and(|frontend| {
-                    frontend.revision == key.revision && key.index < frontend.set_size()
-                });
-            orphans.extend((!is_in_use).then_some(key));
-        })?;
-        orphans
-            .iter()
-            .try_for_each(|key| self.maps.backends.remove(key))
+        let sizes: HashMap<_, _> = (self.installed.iter())
+            .map(|(key, port)| (key, port.service.frontend))
+            .map(|(key, frontend)| {
+                (
+                    (key.address.is_some(), key.service, frontend.revision),
+                    frontend.set_size(),
+                )
+            })
+            .collect();
+        for (table, is_at_address) in self.maps.backend_tables().zip([false, true]) {
+            let mut orphans = Vec::new();
+            table.for_each(|key, _| {
+                // An unfinished set may have the revision of one that was written since, and be longer.
+                let size = sizes.get(&(is_at_address, key.service, key.revision));
+                orphans.extend(size.is_none_or(|&size| key.index >= size).then_some(key));
+            })?;
+            orphans.iter().try_for_each(|key| table.remove(key))?;
+        }
+        Ok(())
     }
 
-    fn read_if_unread(&mut self, key: ServiceKey) -> Result<()> {
+    fn read_if_unread(&mut self, key: PortKey) -> Result<()> {
         if self.unread.contains(&key) {
-            if let Some((service, set)) = ports::read_consistently(&self.maps, key)? {
-                let backends = set.into();
-                let port = Installed { service, backends };
+            if let Some((PortEntry { service, traits }, set)) = ports::read_whole(&self.maps, key)?
+            {
+                let (backends, guard) = (set.into(), self.guards.set_of(key));
+                let port = Installed {
+                    service,
+                    traits,
+                    backends,
+                    guard,
+                };
                 port.bits(key).for_each(|bit| self.interest.hold(bit));
                 self.installed.insert(key, port);
             }
@@ -139,11 +136,33 @@ impl Writer {
         Ok(())
     }
 
+    /// Of the node ports.
     pub fn installed_keys(&self) -> impl Iterator<Item = ServiceKey> {
+        self.served_keys()
+            .filter(|key| key.address.is_none())
+            .map(|key| key.service)
+    }
+
+    pub(crate) fn served_keys(&self) -> impl Iterator<Item = PortKey> {
         self.installed.keys().chain(&self.unread).copied()
     }
 
-    pub(crate) fn has_given(&self, key: ServiceKey, service: &Name, uid: &str) -> bool {
+    pub(crate) fn guarded_keys(&self) -> impl Iterator<Item = PortKey> {
+        self.guards.keys()
+    }
+
+    pub(crate) fn has_ranges(&self, key: PortKey, ranges: Option<&Ranges>) -> bool {
+        match ranges {
+            Some(ranges) => self.guards.guards_with(key, ranges).is_some(),
+            None => self.guards.set_of(key).is_none(),
+        }
+    }
+
+    pub(crate) fn serves(&self, key: PortKey) -> bool {
+        self.installed.contains_key(&key) || self.unread.contains(&key)
+    }
+
+    pub(crate) fn has_given(&self, key: PortKey, service: &Name, uid: &str) -> bool {
         let port = self.installed.get(&key);
         port.is_some_and(|port| port.service.owner == encode_owner(service, uid))
     }
@@ -167,12 +186,42 @@ impl Writer {
 
     /// On failure the port keeps its last state, unless that was another Service's.
     pub fn write(&mut self, key: ServiceKey, wanted: &Wanted) -> Result<()> {
+        self.write_at(key.into(), wanted, None, None)
+    }
+
+    /// The same for any way in. Its source ranges come first and go last, so it is never open to others.
+    pub(crate) fn write_at(
+        &mut self,
+        key: PortKey,
+        wanted: &Wanted,
+        traits: Option<AddressTraits>,
+        ranges: Option<&Ranges>,
+    ) -> Result<()> {
         self.read_if_unread(key)?;
+        let Some(ranges) = ranges else {
+            self.write_port(key, wanted, traits, None)?;
+            return self.guards.remove(key, &mut self.interest);
+        };
+        let guarded = self.guards.write(key, ranges, &mut self.interest);
+        match self.guards.guards_with(key, ranges) {
+            Some(set) => self.write_port(key, wanted, traits, Some(set))?,
+            None => self.remove(key, ReleaseCause::Deleted)?,
+        }
+        guarded
+    }
+
+    fn write_port(
+        &mut self,
+        key: PortKey,
+        wanted: &Wanted,
+        traits: Option<AddressTraits>,
+        guard: Option<u32>,
+    ) -> Result<()> {
         match wanted {
             Wanted::Unclaimed => self.remove(key, ReleaseCause::Deleted),
             Wanted::LeftAlone { service, uid } => self.leave_to(key, encode_owner(service, uid)),
             Wanted::Served(frontend) => {
-                let port = encode(key, frontend);
+                let port = encode(key, frontend, traits, guard);
                 let owner = port.service.owner;
                 let result = self.install(key, port);
                 if result.is_err()
@@ -189,7 +238,7 @@ impl Writer {
     }
 
     /// A port must not refuse, nor lead to its last owner's pods, once another Service has it.
-    fn leave_to(&mut self, key: ServiceKey, claimant: Owner) -> Result<()> {
+    fn leave_to(&mut self, key: PortKey, claimant: Owner) -> Result<()> {
         let cause = |owner: Owner| match owner == claimant {
             true => ReleaseCause::HandedOver,
             false => ReleaseCause::Replaced,
@@ -197,12 +246,17 @@ impl Writer {
         if let Some(port) = self.installed.get(&key) {
             return self.remove(key, cause(port.service.owner));
         }
-        match self.maps.released.get(&key)? {
+        match self
+            .maps
+            .released
+            .get(&key.service)?
+            .filter(|_| key.address.is_none())
+        {
             Some(release) if release.cause != cause(release.owner) => {
                 let cause = cause(release.owner);
                 self.maps
                     .released
-                    .insert(&key, &Release { cause, ..release })
+                    .insert(&key.service, &Release { cause, ..release })
             }
             _ => Ok(()),
         }
@@ -213,7 +267,7 @@ impl Writer {
         self.last_revision
     }
 
-    fn install(&mut self, key: ServiceKey, mut port: Installed) -> Result<()> {
+    fn install(&mut self, key: PortKey, mut port: Installed) -> Result<()> {
         let size = port.backends.len();
         ensure!(
             size < 1 << MAX_SET_SIZE_LOG2,
@@ -227,7 +281,7 @@ impl Writer {
         if let Some(old) = kept {
             port.service.frontend.slot = old.service.frontend.slot;
             port.service.frontend.revision = old.service.frontend.revision;
-            if old.service == port.service && old.backends == port.backends {
+            if *old == port {
                 return Ok(());
             }
         } else {
@@ -242,8 +296,7 @@ impl Writer {
         port.service.frontend.revision = self.next_revision();
 
         if let Err(error) = self.switch_to(key, &port) {
-            port.backend_keys(key)
-                .try_for_each(|key| self.maps.backends.remove(&key))?;
+            self.remove_backends(key, &port)?;
             return Err(error);
         }
         if !keeps_slot {
@@ -257,16 +310,14 @@ impl Writer {
     }
 
     /// Writes the new set beside the old, and then switches with one update.
-    fn switch_to(&mut self, key: ServiceKey, port: &Installed) -> Result<()> {
+    fn switch_to(&mut self, key: PortKey, port: &Installed) -> Result<()> {
         for bit in port.bits(key) {
             self.interest.set(&self.maps.interest, bit)?;
         }
         for (backend_key, &wire) in port.backend_keys(key).zip(&port.backends) {
             let endpoint =
                 to_field(&SocketAddr::new(wire.address.ip(), wire.port.number()).to_string());
-            self.maps
-                .backends
-                .insert(&backend_key, &Backend { endpoint, wire })?;
+            (self.maps.backends_of(key)?).insert(&backend_key, &Backend { endpoint, wire })?;
         }
         let Frontend { slot, revision, .. } = port.service.frontend;
         if self
@@ -277,12 +328,12 @@ impl Writer {
             self.retire(key, ReleaseCause::Deleted)?;
         }
         self.maps.revisions.insert(&slot, &revision)?;
-        self.maps.services.insert(&key, &port.service)
+        self.maps.put_port(key, &port.entry())
     }
 
-    fn remove(&mut self, key: ServiceKey, cause: ReleaseCause) -> Result<()> {
+    fn remove(&mut self, key: PortKey, cause: ReleaseCause) -> Result<()> {
         self.retire(key, cause)?;
-        self.maps.services.remove(&key)?;
+        self.maps.remove_port(key)?;
         match self.installed.remove(&key) {
             Some(old) => self.discard(key, &old, true),
             None => Ok(()),
@@ -290,7 +341,7 @@ impl Writer {
     }
 
     /// Records that the owner is leaving, and makes its UDP flows ask about their backends.
-    fn retire(&mut self, key: ServiceKey, cause: ReleaseCause) -> Result<()> {
+    fn retire(&mut self, key: PortKey, cause: ReleaseCause) -> Result<()> {
         let Some(Service { owner, frontend }) = self.installed.get(&key).map(|old| old.service)
         else {
             return Ok(());
@@ -301,9 +352,12 @@ impl Writer {
             at: clock::now(),
             cause,
         };
-        if let Err(error) = self.maps.released.insert(&key, &release) {
+        // An address that a Service gives up may be a real host's next, so it must not refuse.
+        if key.address.is_none()
+            && let Err(error) = self.maps.released.insert(&key.service, &release)
+        {
             tracing::warn!(
-                port = key.node_port,
+                port = key.port(),
                 "removing the port without a record of its release: {error:#}"
             );
         }
@@ -311,7 +365,7 @@ impl Writer {
         self.maps.revisions.insert(&frontend.slot, &revision)
     }
 
-    fn discard(&mut self, key: ServiceKey, old: &Installed, frees_slot: bool) -> Result<()> {
+    fn discard(&mut self, key: PortKey, old: &Installed, frees_slot: bool) -> Result<()> {
         old.bits(key).for_each(|bit| self.interest.release(bit));
         let (slot, policy) = (old.service.frontend.slot, old.service.frontend.policy);
         let new = self.installed.get(&key);
@@ -330,14 +384,19 @@ impl Writer {
                 .get(&slot)?
                 .is_some_and(|port| port.flows.opened > 0)
         {
-            let dialled = WirePort::new(key.node_port);
+            let dialled = WirePort::new(key.port());
             lost().try_for_each(|backend| maps.forget(&BackendId::new(slot, dialled, backend)))?;
         }
         if frees_slot {
             self.free_slots.push_back(old.service.frontend.slot);
         }
-        old.backend_keys(key)
-            .try_for_each(|key| self.maps.backends.remove(&key))
+        self.remove_backends(key, old)
+    }
+
+    fn remove_backends(&self, key: PortKey, port: &Installed) -> Result<()> {
+        let table = self.maps.backends_of(key)?;
+        port.backend_keys(key)
+            .try_for_each(|key| table.remove(&key))
     }
 
     /// Forgets old releases, and the interest in what no Service or flow has any more.
@@ -353,50 +412,4 @@ impl Writer {
         self.interest
             .clear_unneeded(&self.maps.interest, needed_by_flows)
     }
-}
-
-/// The slot and the revision are left for the caller.
-fn encode(key: ServiceKey, frontend: &catalog::Frontend) -> Installed {
-    let selection = &frontend.backends;
-    let runs = [&selection.cluster, &selection.local, &selection.draining];
-    let backends: Box<[_]> = runs.into_iter().flat_map(|run| encode_run(run)).collect();
-    let service = Service {
-        owner: encode_owner(&frontend.service, &frontend.uid),
-        frontend: Frontend {
-            revision: 0,
-            slot: 0,
-            cluster_backends: selection.cluster.len() as u32,
-            local_backends: selection.local.len() as u32,
-            draining_backends: selection.draining.len() as u32,
-            affinity_seconds: frontend
-                .affinity
-                .map_or(0, |timeout| timeout.as_secs() as u32),
-            policy: frontend.policy,
-            backend_on_node_port: backends
-                .iter()
-                .any(|backend| backend.port.number() == key.node_port),
-            masquerade_always: frontend.masquerades_always,
-            reserved: 0,
-        },
-    };
-    Installed { service, backends }
-}
-
-fn encode_owner(service: &Name, uid: &str) -> Owner {
-    Owner {
-        service: to_field(service.as_str()),
-        uid: to_field(uid),
-    }
-}
-
-fn encode_run(run: &[selection::Backend]) -> Vec<Endpoint> {
-    let encode = |backend: &selection::Backend| Endpoint {
-        address: backend.socket.ip().into(),
-        port: WirePort::new(backend.socket.port()),
-        on_this_node: backend.on_this_node,
-        reserved: 0,
-    };
-    let mut endpoints: Vec<_> = run.iter().map(encode).collect();
-    endpoints.sort_unstable_by_key(Endpoint::rank);
-    endpoints
 }

@@ -5,15 +5,13 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use nodeport_common::ServiceKey;
-
 use crate::{
     cluster::services::{
         catalog::Change,
         lack::Lack,
         objects::{Name, Pod, Slice},
     },
-    dataplane::ports,
+    dataplane::frontends::PortKey,
     report::directory::Listing,
 };
 
@@ -24,7 +22,7 @@ pub(crate) struct Directory(Mutex<Entries>);
 struct Entries {
     /// By slice, with its Service.
     pods: HashMap<Name, (Name, Arc<[Pod]>)>,
-    lacks: HashMap<ServiceKey, (Name, Lack)>,
+    lacks: HashMap<PortKey, (Name, Lack)>,
 }
 
 impl Directory {
@@ -44,7 +42,7 @@ impl Directory {
         }
     }
 
-    pub(crate) fn set_lack(&self, key: ServiceKey, lack: Option<(Name, Lack)>) {
+    pub(crate) fn set_lack(&self, key: PortKey, lack: Option<(Name, Lack)>) {
         match lack {
             Some(lack) => self.lock().lacks.insert(key, lack),
             None => self.lock().lacks.remove(&key),
@@ -59,7 +57,7 @@ impl Directory {
                 .map(|(service, pods)| (service.to_string(), pods.to_vec()))
                 .collect(),
             lacks: (lacks.into_iter())
-                .map(|(key, (service, lack))| (ports::label(key), (service.to_string(), lack)))
+                .map(|(key, (service, lack))| (key.to_string(), (service.to_string(), lack)))
                 .collect(),
         }
     }

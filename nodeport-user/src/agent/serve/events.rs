@@ -27,6 +27,7 @@ use crate::{
 const COMPONENT: &str = "nodeport";
 const COLLISION: &str = "NodePortCollision";
 const PASSED_OVER: &str = "NodePortBackendPassedOver";
+const HOST_SOCKET: &str = "NodePortHostSocket";
 const PERIOD: Duration = Duration::from_secs(1);
 /// A hostNetwork pod listens a moment before its Service lists it.
 const COLLISION_GRACE: Duration = Duration::from_secs(3);
@@ -92,6 +93,12 @@ impl Announcer {
                     about_port(PASSED_OVER, problem, &format!(" {backend}"))
                 }),
         );
+        let host_sockets = self.shared.lock().host_sockets.clone();
+        current.extend(
+            host_sockets
+                .iter()
+                .filter_map(|problem| about_port(HOST_SOCKET, problem, "")),
+        );
         self.progress.retain(|subject, progress| {
             let lasts = current.contains_key(subject);
             if !lasts && progress.is_logged {
@@ -107,7 +114,7 @@ impl Announcer {
         for (subject, message) in current {
             let is_collision = subject.reason == COLLISION;
             let progress = self.progress.entry(subject.clone()).or_insert(Progress {
-                due: Some(if is_collision {
+                due: Some(if is_collision || subject.reason == HOST_SOCKET {
                     now + COLLISION_GRACE
                 } else {
                     now
@@ -177,8 +184,15 @@ fn problems_of_services(state: &AgentState) -> BTreeMap<Subject, String> {
         (subject, collision.to_string())
     });
     let problems = state.port_problems();
-    let of_ports =
-        problems.filter_map(|(kind, problem)| about_port(reason_for(kind)?, problem, ""));
+    let of_ports = problems.filter_map(|(kind, problem)| {
+        // A Service can have several mistakes, and one after another.
+        let distinction = if kind == Kind::Annotation {
+            &problem.cause
+        } else {
+            ""
+        };
+        about_port(reason_for(kind)?, problem, distinction)
+    });
     collisions.chain(of_ports).collect()
 }
 
@@ -188,7 +202,7 @@ fn about_port(
     problem: &PortProblem,
     distinction: &str,
 ) -> Option<(Subject, String)> {
-    let port = format!("port {}", problem.node_port);
+    let port = format!("port {}", problem.dialled());
     let subject = Subject {
         reason,
         service: problem.service.clone()?,
@@ -204,6 +218,7 @@ fn reason_for(kind: Kind) -> Option<&'static str> {
         Kind::WriteFailure => Some("NodePortNotProgrammed"),
         Kind::ReservedPort => Some("NodePortReserved"),
         Kind::ContestedPort => Some("NodePortContested"),
+        Kind::Annotation => Some("NodePortBadAnnotation"),
         _ => None,
     }
 }

@@ -21,7 +21,7 @@ use crate::{
     host::firewall,
     report::{
         collisions::{self, Overlap},
-        directory, state,
+        directory, host_sockets, state,
     },
 };
 
@@ -152,5 +152,7 @@ fn publish_collisions(
         let collisions = collisions::name_holders(&overlaps);
         shared.lock().state.collisions = collisions;
     }
+    let host_sockets = host_sockets::scan(maps)?;
+    shared.lock().host_sockets = host_sockets;
     Ok(overlaps)
 }

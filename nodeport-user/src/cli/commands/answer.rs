@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     cli::output,
-    config::Common,
+    config::{Common, ports::Dialled},
     inspect::{
         Outcome, bugreport,
         remote::question::{OTHER_VERSION, Question},
@@ -14,8 +14,10 @@ use crate::{
 };
 
 pub async fn run(common: &Common, question: &str) -> Result<Outcome> {
+    let view = |only| serde_json::to_string(&NodeView::of_this_host(common, only));
     let json = match serde_json::from_str(question).context(OTHER_VERSION)? {
-        Question::View(port) => serde_json::to_string(&NodeView::of_this_host(common, port)),
+        Question::View(port) => view(port.map(|port| Dialled::of(port, None))),
+        Question::ViewAt(address) => view(Some(Dialled::of(0, Some(address)))),
         Question::Wait(goal, timeout) => {
             serde_json::to_string(&goal.wait_here(common, timeout).await?)
         }

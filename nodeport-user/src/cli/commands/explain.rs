@@ -1,27 +1,29 @@
 //! `nodeport explain`: everything that holds or held a port, why its clients fail, and what to do.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
-use anyhow::{Result, bail, ensure};
-use k8s_openapi::api::core::v1::Service;
+use anyhow::{Result, anyhow, bail, ensure};
+use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
+use serde::Serialize;
 
 use super::wait::parse_service;
 use crate::{
     cli::output::FormatFlag,
-    config::{Common, ports::parse_port},
-    dataplane::{ports, text::from_field},
+    cluster::services::{objects::Service, selector::LabelSelector},
+    config::{Common, ports::Dialled},
+    dataplane::text::from_field,
     inspect::{
         Outcome,
-        explain::Explanation,
+        explain::{Explanation, address::AddressExplanation},
         survey::{Survey, SurveyFlags},
     },
 };
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Any port, in the node port range or not, or a Service for each of its node ports
-    #[arg(value_name = "PORT|NS/NAME", value_parser = parse_subject)]
+    /// Any port, in the node port range or not; a port at a Service's address; or a Service, for each of its own
+    #[arg(value_name = "PORT|ADDR:PORT|NS/NAME", value_parser = parse_subject)]
     subject: Subject,
 
     #[command(flatten)]
@@ -33,7 +35,7 @@ pub struct Args {
 
 #[derive(Clone, Debug)]
 enum Subject {
-    Port(u16),
+    Port(Dialled),
     Service(String),
 }
 
@@ -42,24 +44,56 @@ fn parse_subject(text: &str) -> Result<Subject> {
         true => parse_service(text)
             .map(Subject::Service)
             .map_err(anyhow::Error::msg),
-        false => parse_port(text)
-            .map(Subject::Port)
-            .map_err(|error| anyhow::anyhow!("{error}, nor a Service's NS/NAME")),
+        false => (text.parse().map(Subject::Port))
+            .map_err(|error| anyhow!("{error}, nor a Service's NS/NAME")),
+    }
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Explained<'a> {
+    Port(Box<Explanation<'a>>),
+    Address(Box<AddressExplanation<'a>>),
+}
+
+impl<'a> Explained<'a> {
+    fn of((survey, dialled): &'a (Survey, Dialled)) -> Self {
+        match dialled.address {
+            None => Self::Port(Explanation::of(survey, dialled.port).into()),
+            Some(_) => Self::Address(AddressExplanation::of(survey, *dialled).into()),
+        }
+    }
+
+    fn has_finding(&self) -> Result<bool> {
+        match self {
+            Self::Port(explanation) => explanation.has_finding(),
+            Self::Address(explanation) => explanation.has_finding(),
+        }
+    }
+}
+
+impl fmt::Display for Explained<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Port(explanation) => explanation.fmt(out),
+            Self::Address(explanation) => explanation.fmt(out),
+        }
     }
 }
 
 pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     let ports = match &args.subject {
         Subject::Port(port) => BTreeSet::from([*port]),
-        Subject::Service(service) => node_ports_of(common, service).await?,
+        Subject::Service(service) => ports_of(common, service).await?,
     };
     let mut surveys = Vec::new();
     for port in ports {
-        surveys.push((Survey::take(common, &args.survey, Some(port)).await, port));
+        surveys.push((
+            Survey::take_at(common, &args.survey, Some(port)).await,
+            port,
+        ));
     }
-    let explanations: Vec<_> = (surveys.iter())
-        .map(|(survey, port)| Explanation::of(survey, *port))
-        .collect();
+    let explanations: Vec<_> = surveys.iter().map(Explained::of).collect();
     match args.subject {
         Subject::Port(_) => args.output.show(&explanations[0])?,
         Subject::Service(_) => args.output.print(&explanations, |all| {
@@ -72,39 +106,44 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
     (surveys.iter()).try_for_each(|(survey, _)| survey.require_chosen_nodes())?;
     let findings: Vec<_> = explanations
         .iter()
-        .map(Explanation::has_finding)
+        .map(Explained::has_finding)
         .collect::<Result<_>>()?;
     Ok(Outcome::finding_if(findings.contains(&true)))
 }
 
 /// Those that the API server gives it, and those that this node still forwards for it.
-async fn node_ports_of(common: &Common, service: &str) -> Result<BTreeSet<u16>> {
+async fn ports_of(common: &Common, service: &str) -> Result<BTreeSet<Dialled>> {
     let (namespace, name) = service.split_once('/').unwrap_or_default();
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
     let stored = async {
         common
             .cluster()
             .await?
-            .list::<Service>("services", Some(namespace), named)
+            .list::<core::Service>("services", Some(namespace), named)
             .await
     }
     .await;
-    let specs = stored.iter().flatten().flat_map(|service| &service.spec);
-    let declared = specs.flat_map(|spec| spec.ports.iter().flatten());
-    let mut found: BTreeSet<_> = declared
-        .filter_map(|port| u16::try_from(port.node_port?).ok())
-        .collect();
+    let mut found = BTreeSet::new();
+    for object in stored.iter().flatten() {
+        let declared = Service::new(object.clone(), &LabelSelector::default());
+        found.extend(
+            declared
+                .iter()
+                .flat_map(Service::all_keys)
+                .map(|key| key.dialled()),
+        );
+    }
     let forwarded = common
         .maps()
-        .and_then(|maps| ports::owners(&maps))
+        .and_then(|maps| maps.ports())
         .unwrap_or_default();
     let own = forwarded
         .iter()
-        .filter(|(_, entry)| from_field(&entry.owner.service) == service);
-    found.extend(own.map(|(key, _)| key.node_port));
+        .filter(|(_, entry)| from_field(&entry.service.owner.service) == service);
+    found.extend(own.map(|(key, _)| key.dialled()));
     if found.is_empty() {
         ensure!(!stored?.is_empty(), "there is no Service {service}");
-        bail!("{service} has no node port");
+        bail!("{service} has no node port, and no address but its ClusterIP");
     }
     Ok(found)
 }

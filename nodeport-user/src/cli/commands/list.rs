@@ -9,8 +9,11 @@ use crate::{
         output::{self, Format, FormatFlag},
         relay::{Relayed, flag},
     },
-    config::{Common, ports::parse_port},
-    dataplane::ports::ServedPort,
+    config::{Common, ports::Dialled},
+    dataplane::{
+        frontends::{kind_name, label},
+        ports::ServedPort,
+    },
     inspect::{
         Outcome,
         listing::{self, ListedPort},
@@ -28,8 +31,8 @@ const BACKENDS_IN_A_WIDE_ROW: usize = 3;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Only this port, and each of its backends' outcomes
-    #[arg(long, env = "NODEPORT_LIST_PORT", value_parser = parse_port)]
-    port: Option<u16>,
+    #[arg(long, env = "NODEPORT_LIST_PORT", value_name = "[ADDR:]PORT")]
+    port: Option<Dialled>,
 
     #[command(flatten)]
     output: FormatFlag,
@@ -76,13 +79,26 @@ struct Text<'a> {
 impl fmt::Display for Text<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut table = headings();
-        for ListedPort {
-            port,
-            health,
-            label,
-        } in self.ports
-        {
-            add_row(&mut table, label, port, health, out.alternate());
+        for listed in self.ports {
+            let traits = [
+                (
+                    listed.localhost && listed.frontend != "localhost",
+                    "+localhost",
+                ),
+                (listed.has_source_ranges, "+ranges"),
+            ];
+            let traits = traits
+                .iter()
+                .filter(|(holds, _)| *holds)
+                .map(|(_, name)| *name);
+            let kind = listed.frontend.to_owned() + &traits.collect::<String>();
+            add_row(
+                &mut table,
+                [&listed.label, &kind],
+                &listed.port,
+                &listed.health,
+                out.alternate(),
+            );
         }
         table.fmt(out)?;
         for listed in self.ports.iter().filter(|_| self.has_backends) {
@@ -104,9 +120,14 @@ impl fmt::Display for Text<'_> {
 pub fn table(ports: &[ServedPort]) -> Table {
     let mut table = headings();
     for port in ports {
+        let label = label(
+            Dialled::of(port.node_port, None),
+            port.protocol,
+            port.family,
+        );
         add_row(
             &mut table,
-            &port.label(),
+            [&label, kind_name(None)],
             port,
             &PortHealth::default(),
             true,
@@ -119,6 +140,7 @@ fn headings() -> Table {
     Table::new([
         "PORT",
         "SERVICE",
+        "FRONTEND",
         "POLICY",
         "FLOWS",
         "FAILED",
@@ -132,6 +154,7 @@ fn headings() -> Table {
         "BACKENDS",
     ])
     .wide_only(&[
+        "FRONTEND",
         "POLICY",
         "ANSWERED",
         "REFUSED",
@@ -143,7 +166,13 @@ fn headings() -> Table {
     ])
 }
 
-fn add_row(table: &mut Table, label: &str, port: &ServedPort, health: &PortHealth, is_wide: bool) {
+fn add_row(
+    table: &mut Table,
+    [label, kind]: [&str; 2],
+    port: &ServedPort,
+    health: &PortHealth,
+    is_wide: bool,
+) {
     let (counters, outcomes) = (&port.counters, &health.outcomes);
     let names = port.backends.iter().enumerate().map(|(index, backend)| {
         (health.backend_outcomes.get(index))
@@ -156,6 +185,7 @@ fn add_row(table: &mut Table, label: &str, port: &ServedPort, health: &PortHealt
     table.row([
         &label,
         &port.service,
+        &kind,
         &port.external_traffic_policy,
         &amount(counters.flows),
         &amount(health.failed(port.is_udp())),

@@ -1,6 +1,6 @@
 //! `nodeport wait`: blocks until a port is programmed, removed, free or unbound.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{
     cli::output::FormatFlag,
     cluster::{allocation::RangeFlag, client::Cluster, manifest::DEFAULT_NAMESPACE},
-    config::{Common, names::parse_label, ports::parse_port},
+    config::{Common, names::parse_label, ports::Dialled},
     inspect::{
         Outcome,
         remote::NodeFlags,
@@ -19,8 +19,9 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    #[arg(value_parser = parse_port)]
-    port: u16,
+    /// A port; for `programmed` and `removed`, also a port at a Service's address
+    #[arg(value_name = "[ADDR:]PORT")]
+    port: Dialled,
 
     /// What to wait for
     #[arg(long = "for", value_name = "CONDITION", env = "NODEPORT_FOR")]
@@ -64,6 +65,8 @@ enum Condition {
 #[derive(Serialize)]
 struct Report {
     port: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    address: Option<IpAddr>,
     condition: Condition,
     /// The worst of the results.
     state: State,
@@ -100,6 +103,11 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
         args.min_backends.is_none() || args.condition == Condition::Programmed,
         "--min-backends goes only with --for programmed"
     );
+    ensure!(
+        args.port.address.is_none()
+            || matches!(args.condition, Condition::Programmed | Condition::Removed),
+        "an address goes only with --for programmed or removed"
+    );
     let results = match args.condition {
         Condition::Free => vec![(None, until_free(common, &args).await?)],
         Condition::Unbound => {
@@ -107,13 +115,14 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
                 args.service.is_none(),
                 "--for unbound is about the node's processes, so it takes no --service"
             );
-            nodes::until_unbound(common, &args.nodes, args.port, args.timeout).await?
+            nodes::until_unbound(common, &args.nodes, args.port.port, args.timeout).await?
         }
         Condition::Programmed | Condition::Removed => in_maps(common, &args).await?,
     };
     let state = results.iter().map(|(_, progress)| progress.state).max();
     let report = Report {
-        port: args.port,
+        port: args.port.port,
+        address: args.port.address,
         condition: args.condition,
         state: state.unwrap_or(State::Unknown),
         results: results
@@ -134,7 +143,7 @@ pub async fn run(common: &Common, args: Args) -> Result<Outcome> {
         Ok(nodes) => ensure!(
             nodes.is_empty(),
             "port {} is in an unknown state on {}",
-            args.port,
+            args.port.port,
             nodes.join(", ")
         ),
     }
@@ -149,13 +158,13 @@ async fn until_free(common: &Common, args: &Args) -> Result<Progress> {
     let cluster = common.cluster().await?;
     let range = args.range.resolve(Some(&cluster)).await;
     ensure!(
-        !range.rules_out(args.port),
+        !range.rules_out(args.port.port),
         "port {} will never be allocated: it is out of range {range}",
-        args.port
+        args.port.port
     );
-    let mut progress = free::wait(&cluster, args.port, args.timeout).await;
+    let mut progress = free::wait(&cluster, args.port.port, args.timeout).await;
     // A dry run accepts any port outside the range.
-    if progress.state == State::Reached && !range.range.contains(args.port) {
+    if progress.state == State::Reached && !range.range.contains(args.port.port) {
         progress.detail = format!("is not allocated, but may be out of range {range}");
     }
     Ok(progress)
@@ -177,17 +186,21 @@ async fn in_maps(common: &Common, args: &Args) -> Result<nodes::Results> {
         true => name.clone(),
         false => format!("{}/{name}", namespace.unwrap_or(DEFAULT_NAMESPACE)),
     });
-    let goal = Goal::new(
-        args.port,
+    let mut goal = Goal::new(
+        args.port.port,
         args.condition == Condition::Programmed,
         service,
         args.min_backends.unwrap_or(0),
     );
+    goal.address = args.port.address;
     nodes::wait(common, cluster, &args.nodes, goal, args.timeout).await
 }
 
 fn text(report: &Report) -> String {
-    let port = report.port;
+    let port = Dialled {
+        address: report.address,
+        port: report.port,
+    };
     let line = |NodeResult { node, progress }: &NodeResult| {
         let place = node
             .as_ref()

@@ -5,14 +5,18 @@ use std::{
     time::Duration,
 };
 
-use nodeport_common::{ServiceKey, TrafficPolicy};
+use nodeport_common::{AddressKind, ServiceKey, TrafficPolicy};
 
 use super::{
     lack::Lack,
     objects::{Name, Service, Slice},
     selection::{self, Selection},
 };
-use crate::{config::ports::PortSet, host::node::Node};
+use crate::{
+    config::{ports::PortSet, serve::Served},
+    dataplane::frontends::PortKey,
+    host::node::Node,
+};
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -58,23 +62,38 @@ pub struct HealthCheck {
 pub struct Affected {
     pub keys: BTreeSet<ServiceKey>,
     pub health_check_ports: BTreeSet<u16>,
+    pub(crate) addresses: BTreeSet<PortKey>,
 }
 
 #[derive(Default)]
 pub struct Catalog {
     reserved: PortSet,
+    pub(super) served: Served,
     node: Node,
-    services: HashMap<Name, Service>,
+    pub(super) services: HashMap<Name, Service>,
     /// By the Service's name, which may not exist yet, and sorted by their own. Most Services have
     /// one, for which a tree would take ten times the room.
     slices: HashMap<Name, Vec<(Name, Slice)>>,
     service_of_slice: HashMap<Name, Name>,
     /// The Services that have each port number, as a node port or for health checks.
     claims: HashMap<u16, BTreeSet<Name>>,
+    /// Empty unless addresses are served.
+    pub(super) address_claims: HashMap<PortKey, BTreeSet<Name>>,
 }
 
 impl Affected {
-    fn add(&mut self, service: Option<&Service>) {
+    /// Leaves the health check ports.
+    pub(crate) fn take_ports(&mut self) -> BTreeSet<PortKey> {
+        let node_ports = std::mem::take(&mut self.keys).into_iter().map(Into::into);
+        node_ports
+            .chain(std::mem::take(&mut self.addresses))
+            .collect()
+    }
+
+    fn add(&mut self, service: Option<&Service>, served: &Served) {
+        let exposed = service.into_iter().filter(|_| served.has_addresses());
+        self.addresses
+            .extend(exposed.flat_map(Service::address_keys));
         self.keys
             .extend(service.into_iter().flat_map(Service::keys));
         self.health_check_ports
@@ -96,6 +115,10 @@ impl Catalog {
             reserved,
             ..Self::default()
         }
+    }
+
+    pub(crate) fn serving(self, served: Served) -> Self {
+        Self { served, ..self }
     }
 
     pub fn node(&self) -> &Node {
@@ -121,10 +144,12 @@ impl Catalog {
                 }
             }
             Change::Node(node) => {
-                if node.zone != self.node.zone {
+                if node.zone != self.node.zone
+                    || (node.addresses != self.node.addresses && self.served.has_addresses())
+                {
                     self.services
                         .values()
-                        .for_each(|service| affected.add(Some(service)));
+                        .for_each(|service| affected.add(Some(service), &self.served));
                 }
                 self.node = node;
             }
@@ -136,8 +161,9 @@ impl Catalog {
             return;
         }
         let old = self.services.remove(&name);
-        affected.add(old.as_ref());
-        affected.add(service.as_ref());
+        affected.add(old.as_ref(), &self.served);
+        affected.add(service.as_ref(), &self.served);
+        self.move_address_claims(&name, old.as_ref(), service.as_ref());
         for port in old.iter().flat_map(port_numbers) {
             let claimants = self.claims.entry(port).or_default();
             claimants.remove(&name);
@@ -155,7 +181,7 @@ impl Catalog {
 
     fn set_slice(&mut self, name: Name, slice: Option<Slice>, affected: &mut Affected) {
         if let Some(service) = self.service_of_slice.remove(&name) {
-            affected.add(self.services.get(&service));
+            affected.add(self.services.get(&service), &self.served);
             let siblings = self.slices.entry(service.clone()).or_default();
             siblings.retain(|(sibling, _)| *sibling != name);
             if siblings.is_empty() {
@@ -163,7 +189,7 @@ impl Catalog {
             }
         }
         if let Some(slice) = slice {
-            affected.add(self.services.get(&slice.service));
+            affected.add(self.services.get(&slice.service), &self.served);
             self.service_of_slice
                 .insert(name.clone(), slice.service.clone());
             let siblings = self.slices.entry(slice.service.clone()).or_default();
@@ -196,23 +222,70 @@ impl Catalog {
         self.reserved.contains(port)
     }
 
-    pub(crate) fn owner_of(&self, key: ServiceKey) -> Option<(&Name, &Service)> {
-        self.owner(key.node_port, |service| {
-            service.keys().any(|own| own == key)
+    pub(crate) fn owner_of(&self, key: PortKey) -> Option<(&Name, &Service)> {
+        match key.address {
+            Some(_) => self.owner_at_address(key),
+            None => self.owner(key.port(), |service| {
+                service.keys().any(|own| own == key.service)
+            }),
+        }
+    }
+
+    /// Those that have this very key.
+    pub(crate) fn claimants_of(&self, key: PortKey) -> impl Iterator<Item = (&Name, &Service)> {
+        let names = match key.address {
+            Some(_) => self.address_claims.get(&key),
+            None => self.claims.get(&key.port()),
+        };
+        let claimants = names
+            .into_iter()
+            .flatten()
+            .filter_map(|name| self.services.get_key_value(name));
+        claimants.filter(move |(_, service)| {
+            key.address.is_some() || service.keys().any(|own| own == key.service)
         })
     }
 
+    /// The keys of every Service, served or not, of the kinds that the catalog follows.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = PortKey> {
+        let node_ports = self
+            .services
+            .values()
+            .flat_map(Service::keys)
+            .map(Into::into);
+        node_ports.chain(self.address_claims.keys().copied())
+    }
+
     pub fn is_claimed(&self, key: ServiceKey) -> bool {
-        self.owner_of(key).is_some()
+        self.owner_of(key.into()).is_some()
+    }
+
+    /// Whether `--serve` has the kind that the Service claims the key as.
+    pub(crate) fn is_of_served_kind(&self, key: PortKey, service: &Service) -> bool {
+        match key.address {
+            Some(_) => self.kind_of(key, service).is_some(),
+            None => self.served.has_node_ports(),
+        }
+    }
+
+    /// A load balancer may well have such a port, and the programs keep it only from the node's own addresses.
+    pub(crate) fn withholds(&self, key: PortKey, service: &Service) -> bool {
+        self.is_reserved(key.port())
+            && self.kind_of(key, service) != Some(AddressKind::LoadBalancer)
     }
 
     pub fn wanted(&self, key: ServiceKey) -> Wanted {
+        self.wanted_at(key.into())
+    }
+
+    pub(crate) fn wanted_at(&self, key: PortKey) -> Wanted {
         let Some((name, service)) = self.owner_of(key) else {
             return Wanted::Unclaimed;
         };
-        let port = service.port(key);
-        let Some(port) = port.filter(|_| service.is_ours && !self.is_reserved(key.node_port))
-        else {
+        let is_served = service.is_ours
+            && self.is_of_served_kind(key, service)
+            && !self.withholds(key, service);
+        let Some(port) = service.port(key).filter(|_| is_served) else {
             return Wanted::LeftAlone {
                 service: name.clone(),
                 uid: service.uid.clone(),
@@ -225,27 +298,36 @@ impl Catalog {
             policy: service.policy,
             affinity: service.affinity,
             masquerades_always: service.masquerades_always(),
-            backends: selection::select(slices, port, key.family, service.policy, zone),
+            backends: selection::select(slices, port, key.service.family, service.policy, zone),
         })
     }
 
     /// `wanted` is what [`Self::wanted`] says of the key.
-    pub(crate) fn lack(&self, key: ServiceKey, wanted: &Wanted) -> Option<Lack> {
+    pub(crate) fn lack(&self, key: PortKey, wanted: &Wanted) -> Option<Lack> {
         let (name, service) = self.owner_of(key)?;
         let Wanted::Served(frontend) = wanted else {
-            return (!service.is_ours && !service.has_other_proxy).then_some(Lack::OutsideSelector);
+            return (!service.is_ours
+                && !service.has_other_proxy
+                && self.is_of_served_kind(key, service))
+            .then_some(Lack::OutsideSelector);
         };
         let (port, slices) = (service.port(key)?, self.slices_of(name, service));
-        Lack::of(service, port, key.family, slices, &frontend.backends)
+        Lack::of(
+            service,
+            port,
+            key.service.family,
+            slices,
+            &frontend.backends,
+        )
     }
 
     /// Those of a port that we serve, with the endpoints that are not ready yet.
-    pub(crate) fn slices_for(&self, key: ServiceKey) -> impl Iterator<Item = &Slice> {
+    pub(crate) fn slices_for(&self, key: PortKey) -> impl Iterator<Item = &Slice> {
         let owner = self.owner_of(key).filter(|(_, service)| service.is_ours);
         let slices = owner
             .into_iter()
             .flat_map(|(name, service)| self.slices_of(name, service));
-        slices.filter(move |slice| slice.family == key.family)
+        slices.filter(move |slice| slice.family == key.service.family)
     }
 
     /// Whether the port's Service has an endpoint, ready or not, on that very port of this host.
@@ -254,7 +336,7 @@ impl Catalog {
             let mut ports = slice.ports.iter();
             ports.any(|port| port.number == key.node_port && port.protocol == key.protocol)
         };
-        self.owner_of(key).is_some_and(|(name, service)| {
+        self.owner_of(key.into()).is_some_and(|(name, service)| {
             let slices = self.slices_of(name, service).filter(targets_node_port);
             let mut endpoints = slices.flat_map(|slice| &slice.endpoints);
             endpoints.any(|endpoint| self.node.addresses.contains(&endpoint.address))

@@ -9,12 +9,14 @@ use k8s_openapi::{
 use nodeport_common::{Family, Protocol, ServiceKey, TrafficPolicy};
 use serde::{Deserialize, Serialize};
 
-use super::selector::LabelSelector;
-use crate::host::node::Node;
+use super::{
+    exposure::{Exposure, MASQUERADE},
+    selector::LabelSelector,
+};
+use crate::{dataplane::frontends::PortKey, host::node::Node};
 
 const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
-const MASQUERADE_ANNOTATION: &str = "nodeport/masquerade";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The API server's limit.
@@ -54,7 +56,7 @@ impl fmt::Display for Name {
     }
 }
 
-/// A Service that has node ports.
+/// A Service that has node ports, or addresses beside its ClusterIP.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
     /// Empty in a manifest.
@@ -72,6 +74,7 @@ pub struct Service {
     /// Which pods it is for, as kubectl's `-l` writes that.
     pub(crate) pod_selector: Option<Box<str>>,
     pub(crate) has_other_proxy: bool,
+    pub(crate) exposure: Option<Box<Exposure>>,
 }
 
 /// A node port of a Service, or a target port of a slice.
@@ -127,7 +130,11 @@ pub struct Endpoint {
 }
 
 impl Port {
-    fn new(name: Option<String>, protocol: Option<&str>, number: Option<i32>) -> Option<Self> {
+    pub(super) fn new(
+        name: Option<String>,
+        protocol: Option<&str>,
+        number: Option<i32>,
+    ) -> Option<Self> {
         let protocol = protocol.unwrap_or("TCP");
         Some(Self {
             name: name.unwrap_or_default().into(),
@@ -155,11 +162,12 @@ fn family_named(name: &str) -> Option<Family> {
 }
 
 impl Service {
-    /// `None` for a Service with no node port and no health check port.
+    /// `None` for a Service with no node port, no health check port and no address of its own.
     pub fn new(service: core::Service, selector: &LabelSelector) -> Option<Self> {
-        let (metadata, spec) = (service.metadata, service.spec?);
+        let exposure = Exposure::of(&service);
+        let (metadata, mut spec) = (service.metadata, service.spec?);
         if !matches!(spec.type_.as_deref(), Some("NodePort" | "LoadBalancer")) {
-            return None;
+            (spec.ports, spec.health_check_node_port) = (None, None);
         }
         let labels = metadata.labels.unwrap_or_default();
         let policy = match spec.external_traffic_policy.as_deref() {
@@ -181,6 +189,7 @@ impl Service {
                     let pairs = pairs.iter().map(|(key, value)| format!("{key}={value}"));
                     pairs.collect::<Vec<_>>().join(",").into()
                 }),
+            exposure,
             families,
             ports: compact(spec.ports.unwrap_or_default(), |port| {
                 Port::new(port.name, port.protocol.as_deref(), port.node_port)
@@ -192,10 +201,11 @@ impl Service {
             masquerade: metadata
                 .annotations
                 .unwrap_or_default()
-                .remove(MASQUERADE_ANNOTATION)
+                .remove(MASQUERADE)
                 .map(|value| value.trim().into()),
         };
-        (!service.ports.is_empty() || service.health_check_port.is_some()).then_some(service)
+        let has_ports = service.health_check_port.is_some() || service.all_keys().next().is_some();
+        has_ports.then_some(service)
     }
 
     pub(crate) fn masquerades_always(&self) -> bool {
@@ -204,19 +214,50 @@ impl Service {
             .is_some_and(|value| value.eq_ignore_ascii_case("always"))
     }
 
-    pub(crate) fn annotation_mistake(&self) -> Option<String> {
-        let value = self
+    pub(crate) fn annotation_mistakes(&self) -> impl Iterator<Item = String> {
+        let masquerade = self
             .masquerade
-            .as_ref()
-            .filter(|_| !self.masquerades_always())?;
-        Some(format!(
-            "the annotation {MASQUERADE_ANNOTATION} is ignored: it is {value:?}, and can only be \"always\""
-        ))
+            .iter()
+            .filter(|_| !self.masquerades_always());
+        let of_masquerade = masquerade.map(|value| {
+            format!("the annotation {MASQUERADE} is ignored: it is {value:?}, and can only be \"always\"")
+        });
+        of_masquerade.chain(
+            self.exposure
+                .iter()
+                .flat_map(|exposure| exposure.mistakes.clone()),
+        )
     }
 
-    pub(crate) fn port(&self, key: ServiceKey) -> Option<&Port> {
-        let mut ports = self.ports.iter();
-        ports.find(|port| port.number == key.node_port && port.protocol == key.protocol)
+    pub(crate) fn port(&self, key: PortKey) -> Option<&Port> {
+        let ports = match key.address {
+            Some(_) => &self.exposure.as_ref()?.ports,
+            None => &self.ports,
+        };
+        (ports.iter())
+            .find(|port| port.number == key.port() && port.protocol == key.service.protocol)
+    }
+
+    /// Its ports at its addresses, those of its families only.
+    pub(crate) fn address_keys(&self) -> impl Iterator<Item = PortKey> {
+        self.exposure.iter().flat_map(|exposure| {
+            let addresses = exposure.addresses.iter().map(|&(address, _)| address);
+            let own = addresses.filter(|&address| self.families.contains(&Family::of(address)));
+            own.flat_map(|address| {
+                exposure.ports.iter().map(move |port| PortKey {
+                    address: Some(address),
+                    service: ServiceKey {
+                        node_port: port.number,
+                        protocol: port.protocol,
+                        family: Family::of(address),
+                    },
+                })
+            })
+        })
+    }
+
+    pub(crate) fn all_keys(&self) -> impl Iterator<Item = PortKey> {
+        self.keys().map(Into::into).chain(self.address_keys())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = ServiceKey> {

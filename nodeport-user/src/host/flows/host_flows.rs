@@ -7,7 +7,7 @@ use nodeport_common::*;
 
 use super::{FlowState, TrackedFlow, route_name};
 use crate::{
-    dataplane::{clock, host_route::HostMaps, offloads::OffloadMaps},
+    dataplane::{clock, frontends::kind_name, host_route::HostMaps, offloads::OffloadMaps},
     host::conntrack::{Conntrack, Entry, Progress},
 };
 
@@ -78,6 +78,7 @@ fn of_record(key: &Tuple, record: Option<HostFlow>) -> TrackedFlow {
         age_seconds: seconds_since(|record| record.created),
         idle_seconds: seconds_since(|record| record.seen),
         offloaded: false,
+        frontend: kind_name(None),
     }
 }
 

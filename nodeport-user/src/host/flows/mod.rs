@@ -1,6 +1,7 @@
 //! Reads the tracked flows back from the maps, each as one record.
 
 mod host_flows;
+mod kinds;
 
 use std::net::SocketAddr;
 
@@ -8,15 +9,23 @@ use anyhow::Result;
 use nodeport_common::*;
 use serde::Serialize;
 
+use self::kinds::{FOREIGN, Kinds};
+use crate::config::ports::Dialled;
 use crate::dataplane::{
-    clock, flow_table::AllFlows, host_route::HostMaps, maps::Maps, offloads::OffloadMaps,
-    pins::Pins, ports, route::route_name,
+    clock,
+    flow_table::AllFlows,
+    frontends::{self, kind_name},
+    host_route::HostMaps,
+    maps::Maps,
+    offloads::OffloadMaps,
+    pins::Pins,
+    route::route_name,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TrackedFlow {
-    /// Zero for somebody else's flow, whose source port had to change.
+    /// Zero for a flow to a Service's address, and for somebody else's, whose source port had to change.
     pub node_port: u16,
     pub protocol: &'static str,
     pub family: &'static str,
@@ -34,6 +43,8 @@ pub struct TrackedFlow {
     pub idle_seconds: u64,
     /// It is on the host route, and the programs forward it between samples.
     pub offloaded: bool,
+    /// The kind of way in.
+    pub(crate) frontend: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
@@ -53,7 +64,9 @@ pub enum FlowState {
 impl TrackedFlow {
     /// As `list` labels the port.
     pub(crate) fn port_label(&self) -> String {
-        ports::label_of(self.node_port, self.protocol, self.family)
+        let is_at_address = self.node_port == 0 && self.frontend != FOREIGN;
+        let dialled = Dialled::of(self.node_port, is_at_address.then_some(self.node_address));
+        frontends::label(dialled, self.protocol, self.family)
     }
 }
 
@@ -94,7 +107,11 @@ impl From<FlowState> for &str {
 pub fn tracked(pins: &Pins, maps: &Maps, node_port: Option<u16>) -> Result<Vec<TrackedFlow>> {
     let mut flows = Vec::new();
     for_each(pins, maps, node_port, &mut |flow| {
-        flows.push(flow);
+        flows.extend(
+            node_port
+                .is_none_or(|port| port == flow.node_port)
+                .then_some(flow),
+        );
         Ok(())
     })?;
     sort(&mut flows);
@@ -107,13 +124,15 @@ pub(crate) fn sort(flows: &mut Vec<TrackedFlow>) {
     flows.dedup_by_key(|flow| (flow.protocol, flow.client, flow.node_address, flow.backend));
 }
 
-/// The same flows in no order, and without holding them.
+/// The flows to one port number, at whichever address, or to all: in no order, and without holding them.
 pub(crate) fn for_each(
     pins: &Pins,
     maps: &Maps,
     node_port: Option<u16>,
     visit: &mut dyn FnMut(TrackedFlow) -> Result<()>,
 ) -> Result<()> {
+    let mut kinds = Kinds::new(maps);
+    let visit = &mut |flow| visit(kinds.label(flow)?);
     let (tables, timeouts) = (AllFlows::open(pins)?, maps.settings.value()?.timeouts);
     tables.try_for_each(|key, entry| {
         let (from, to) = request_tuples(key, &entry);
@@ -184,5 +203,6 @@ fn describe(from: &Tuple, to: &Tuple, [request, reply]: [Flow; 2]) -> TrackedFlo
         age_seconds: seconds_since(request.created),
         idle_seconds: seconds_since(request.checked).min(seconds_since(reply.checked)),
         offloaded: false,
+        frontend: kind_name(None),
     }
 }

@@ -8,11 +8,14 @@ use std::{
 
 use k8s_openapi::api::core::v1::Service;
 
+use kube::ResourceExt;
+
 use crate::cluster::{
     allocation::{Owner, Role, workloads::Labels},
     manifest::{
         Inventory, Located, LocatedWorkload, ManifestError, Object, Source, Unread, Violation,
     },
+    services::exposure::{SOURCE_RANGES, read_annotations},
 };
 
 const STANDARD_INPUT: &str = "<stdin>";
@@ -38,6 +41,8 @@ pub(super) struct Definition {
     pub selector: Labels,
     /// Each with its line.
     pub violations: Vec<(usize, Violation)>,
+    /// In its annotations, each with its line.
+    pub mistakes: Vec<(usize, String)>,
 }
 
 /// One hard-coded number.
@@ -209,6 +214,14 @@ impl Definition {
             selector: spec.selector.unwrap_or_default(),
             violations: (found.violations().into_iter())
                 .map(|violation| (found.line_of(&violation.field), violation))
+                .collect(),
+            mistakes: (read_annotations(service.annotations()).1.into_iter())
+                .map(|mistake| {
+                    (
+                        found.line_of(&format!("metadata.annotations.{SOURCE_RANGES}")),
+                        mistake,
+                    )
+                })
                 .collect(),
         }
     }

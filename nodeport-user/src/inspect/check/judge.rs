@@ -169,16 +169,24 @@ impl Judge<'_> {
 }
 
 fn violations(definition: &Definition) -> impl Iterator<Item = Entry> {
-    definition.violations.iter().map(|(line, violation)| Entry {
+    let violations = definition.violations.iter().map(|(line, violation)| {
+        (
+            *line,
+            Problem::error(
+                Kind::Invalid,
+                format!("{}: {}", violation.field, violation.cause),
+            ),
+        )
+    });
+    let mistakes = (definition.mistakes.iter())
+        .map(|(line, mistake)| (*line, Problem::error(Kind::Annotation, mistake)));
+    violations.chain(mistakes).map(|(line, problem)| Entry {
         file: definition.file.clone(),
-        line: *line,
+        line,
         object: SERVICE.to_owned(),
         service: definition.service.clone(),
         port: definition.claims.first().map_or(0, |claim| claim.port),
-        problem: Problem::error(
-            Kind::Invalid,
-            format!("{}: {}", violation.field, violation.cause),
-        ),
+        problem,
         suggestion: None,
         suggestion_has_no_owner: false,
     })

@@ -126,7 +126,7 @@ impl fmt::Display for Report {
                 (None, _) => String::new(),
             };
             let subject = match kind {
-                Kind::Invalid => format!("{service}:"),
+                Kind::Invalid | Kind::Annotation => format!("{service}:"),
                 _ if object == SERVICE => format!("{service}: port {port}"),
                 _ => format!("{object} {service}: host port {port}"),
             };

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::{
+    config::ports::Dialled,
     inspect::{
         failure::{Failure, evidence::PortEvidence},
         survey::nodes::NodeReport,
@@ -22,7 +23,7 @@ pub(super) struct Failing {
 }
 
 /// The first of them, and a finding for each and for each backend that is passed over.
-pub(super) fn find(port: u16, nodes: &[NodeReport]) -> (Option<Failing>, Vec<Finding>) {
+pub(super) fn find(port: Dialled, nodes: &[NodeReport]) -> (Option<Failing>, Vec<Finding>) {
     let (mut first, mut findings) = (None, Vec::new());
     for node in nodes {
         let Some(evidence) = node.view.traffic.known() else {
@@ -49,7 +50,7 @@ pub(super) fn find(port: u16, nodes: &[NodeReport]) -> (Option<Failing>, Vec<Fin
                 let predicate = format!("on {}: {}", node.place(), backend.passing_over()?);
                 let next = "It comes back by itself once it answers.";
                 Some(
-                    Finding::about(port, Severity::Warning, Kind::PassedOver, predicate, next)
+                    Finding::at(port, Severity::Warning, Kind::PassedOver, predicate, next)
                         .on(node.name.clone()),
                 )
             }));
@@ -58,7 +59,7 @@ pub(super) fn find(port: u16, nodes: &[NodeReport]) -> (Option<Failing>, Vec<Fin
             let predicate = format!("is failing on {} ({})", node.place(), protocols.join(", "));
             let whole = format!("{predicate}: {}", failure.summary());
             findings.push(
-                Finding::about(port, Severity::Error, Kind::Failing, whole, &failure.next)
+                Finding::at(port, Severity::Error, Kind::Failing, whole, &failure.next)
                     .on(node.name.clone()),
             );
             first.get_or_insert(Failing { predicate, failure });
@@ -87,6 +88,16 @@ pub(super) fn activity(nodes: &[NodeReport]) -> Option<(String, Option<String>)>
         [only] => only.place(),
         _ => "any node".to_owned(),
     };
+    let kept_out = entries()
+        .filter_map(|entry| entry.kept_out)
+        .min_by_key(|&(_, seconds)| seconds);
+    if let Some((client, seconds)) = kept_out.filter(|&(_, seconds)| seconds < RECENT.as_secs()) {
+        let next = "If that client should get in, add it to the Service's source ranges.";
+        return Some((
+            format!("its source ranges kept out {client} {seconds}s ago"),
+            Some(next.to_owned()),
+        ));
+    }
     let before_the_node = "If clients fail, the fault is before the node: look at the address that they dial, and at the firewalls, security groups and load balancers on the way.";
     Some(match entries().filter_map(last_arrival).min() {
         None => (

@@ -1,12 +1,13 @@
 //! Everything that holds or held one port.
 
+pub(crate) mod address;
 mod failing;
 mod text;
 mod verdict;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
-use verdict::{State, Verdict};
+use verdict::Verdict;
 
 use super::{
     survey::{Survey, nodes::NodeReport},
@@ -14,7 +15,8 @@ use super::{
 };
 use crate::{
     cluster::allocation::{Claims, HostPort, KnownRange, Owner, Probe},
-    report::finding::{Finding, Kind},
+    config::ports::Dialled,
+    report::finding::Finding,
 };
 
 #[derive(Serialize)]
@@ -35,7 +37,7 @@ pub struct Explanation<'a> {
 
 impl<'a> Explanation<'a> {
     pub fn of(survey: &'a Survey, port: u16) -> Self {
-        let (failing, of_traffic) = failing::find(port, &survey.nodes);
+        let (failing, of_traffic) = failing::find(Dialled::of(port, None), &survey.nodes);
         let mut findings = survey.risks(Some(port));
         findings.extend(of_traffic);
         let on_port = survey.host_ports().filter(|declared| declared.port == port);
@@ -57,13 +59,6 @@ impl<'a> Explanation<'a> {
 
     /// Fails if too little was in reach to say anything.
     pub fn has_finding(&self) -> Result<bool> {
-        // Its clients are served, as they would be if the backend were gone.
-        let has_finding = (self.findings.iter()).any(|finding| finding.kind != Kind::PassedOver);
-        ensure!(
-            has_finding || self.verdict.state != State::Unknown,
-            "whether port {} is free is unknown",
-            self.port
-        );
-        Ok(has_finding)
+        self.verdict.has_finding(self.port, &self.findings)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use super::Explanation;
+use super::{Explanation, verdict::Verdict};
 use crate::{
     cluster::allocation::{HostPort, Origin, Owner, Probe},
     inspect::{
@@ -10,9 +10,11 @@ use crate::{
         survey::{
             listeners::SocketsView,
             node::{Entry, MapsView},
+            nodes::NodeReport,
         },
         view::View,
     },
+    report::finding::Finding,
     text::{age, counted, printable, size, some_of},
 };
 
@@ -34,38 +36,54 @@ impl fmt::Display for Explanation<'_> {
             self.host_ports
                 .map(|all| all.iter().copied().map(host_port).collect()),
         )?;
-        for node in self.nodes {
-            writeln!(f, "\nOn {}", printable(&node.place()))?;
-            view(f, "Maps", node.view.maps.map(maps))?;
-            if !node.view.entries().is_empty() {
-                view(f, "Flows", node.view.traffic.map(flows))?;
-            }
-            view(f, "Sockets", node.view.sockets.map(sockets))?;
-            if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.view.agent) {
-                section(f, "Agent", std::slice::from_ref(reason))?;
-            }
-            if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.drift) {
-                section(f, "Drift", &[format!("unknown: {reason}")])?;
-            }
-        }
-        writeln!(f)?;
-        for (index, finding) in self.findings.iter().enumerate() {
-            if self.verdict.repeated_finding != Some(index) {
-                writeln!(f, "{finding}")?;
-            }
-        }
-        let verdict = &self.verdict;
-        section(
-            f,
-            "Verdict",
-            std::slice::from_ref(verdict.headline.as_ref().unwrap_or(&verdict.message)),
-        )?;
-        if let Some(failure) = &verdict.failure {
-            section(f, "Seen", &failure.seen)?;
-            section(f, "Inferred", std::slice::from_ref(&failure.cause))?;
-        }
-        section(f, "Next", std::slice::from_ref(&self.verdict.next))
+        conclusion(f, self.nodes, &self.findings, &self.verdict)
     }
+}
+
+/// What each node shows, and what comes of it.
+pub(super) fn conclusion(
+    f: &mut fmt::Formatter<'_>,
+    nodes: &[NodeReport],
+    findings: &[Finding],
+    verdict: &Verdict,
+) -> fmt::Result {
+    for node in nodes {
+        writeln!(f, "\nOn {}", printable(&node.place()))?;
+        view(f, "Maps", node.view.maps.map(maps))?;
+        if node
+            .view
+            .traffic
+            .known()
+            .map_or(!node.view.entries().is_empty(), |traffic| {
+                traffic.ports.iter().any(|port| port.is_served)
+            })
+        {
+            view(f, "Flows", node.view.traffic.map(flows))?;
+        }
+        view(f, "Sockets", node.view.sockets.map(sockets))?;
+        if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.view.agent) {
+            section(f, "Agent", std::slice::from_ref(reason))?;
+        }
+        if let (View::Known(_), View::Unknown(reason)) = (&node.view.maps, &node.drift) {
+            section(f, "Drift", &[format!("unknown: {reason}")])?;
+        }
+    }
+    writeln!(f)?;
+    for (index, finding) in findings.iter().enumerate() {
+        if verdict.repeated_finding != Some(index) {
+            writeln!(f, "{finding}")?;
+        }
+    }
+    section(
+        f,
+        "Verdict",
+        std::slice::from_ref(verdict.headline.as_ref().unwrap_or(&verdict.message)),
+    )?;
+    if let Some(failure) = &verdict.failure {
+        section(f, "Seen", &failure.seen)?;
+        section(f, "Inferred", std::slice::from_ref(&failure.cause))?;
+    }
+    section(f, "Next", std::slice::from_ref(&verdict.next))
 }
 
 fn view(f: &mut fmt::Formatter<'_>, label: &str, lines: View<Vec<String>>) -> fmt::Result {
@@ -76,7 +94,11 @@ fn view(f: &mut fmt::Formatter<'_>, label: &str, lines: View<Vec<String>>) -> fm
     }
 }
 
-fn section(f: &mut fmt::Formatter<'_>, mut label: &str, lines: &[String]) -> fmt::Result {
+pub(super) fn section(
+    f: &mut fmt::Formatter<'_>,
+    mut label: &str,
+    lines: &[String],
+) -> fmt::Result {
     lines.iter().try_for_each(|line| {
         writeln!(
             f,
@@ -172,7 +194,12 @@ fn host_port(declared: &HostPort) -> String {
 }
 
 fn maps(maps: &MapsView) -> Vec<String> {
-    let mut lines: Vec<_> = maps.entries.iter().flat_map(entry).collect();
+    let mut lines: Vec<_> = maps
+        .entries
+        .iter()
+        .chain(&maps.at_addresses)
+        .flat_map(entry)
+        .collect();
     if lines.is_empty() {
         lines.push("not forwarded".to_owned());
     }
@@ -205,12 +232,20 @@ fn maps(maps: &MapsView) -> Vec<String> {
 }
 
 fn entry(entry: &Entry) -> [String; 2] {
+    let place = entry
+        .address
+        .map(|address| format!(" at {address}"))
+        .unwrap_or_default();
     let backends = match entry.backends.is_empty() {
         true => "no backends".to_owned(),
         false => some_of(&entry.backends, BACKENDS_SHOWN),
     };
     [
-        format!("{} for {} -> {backends}", entry.label(), entry.service),
+        format!(
+            "{}{place} for {} -> {backends}",
+            entry.label(),
+            entry.service
+        ),
         format!(
             "  policy {}; so far {}, {}, {}",
             entry.external_traffic_policy,

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::failing::{self, Failing};
 use crate::{
     cluster::allocation::Probe,
-    config::invocation::program_name,
+    config::{invocation::program_name, ports::Dialled},
     inspect::{
         failure::Failure,
         survey::{Survey, node::Entry},
@@ -67,6 +67,22 @@ impl Verdict {
         findings: &[Finding],
         failing: Option<Failing>,
     ) -> Self {
+        Self::of(Dialled::of(port, None), findings, failing, || {
+            service(survey, port)
+                .or_else(|| at_addresses(survey))
+                .or_else(|| host(survey, port))
+                .or_else(|| connection(survey))
+                .unwrap_or_else(|| nobody(survey, port))
+        })
+    }
+
+    /// `otherwise` answers where no finding does.
+    pub(super) fn of(
+        port: Dialled,
+        findings: &[Finding],
+        failing: Option<Failing>,
+        otherwise: impl FnOnce() -> Answer,
+    ) -> Self {
         for (kind, state) in TROUBLES {
             let is_it =
                 |finding: &Finding| finding.kind == kind && finding.severity == Severity::Error;
@@ -83,10 +99,7 @@ impl Verdict {
                 };
             }
         }
-        let (state, predicate, next) = service(survey, port)
-            .or_else(|| host(survey, port))
-            .or_else(|| connection(survey))
-            .unwrap_or_else(|| nobody(survey, port));
+        let (state, predicate, next) = otherwise();
         Self {
             state,
             message: format!("Port {port} {predicate}."),
@@ -96,10 +109,27 @@ impl Verdict {
             repeated_finding: None,
         }
     }
+
+    /// Fails if too little was in reach to say anything.
+    pub(super) fn has_finding(
+        &self,
+        port: impl std::fmt::Display,
+        findings: &[Finding],
+    ) -> anyhow::Result<bool> {
+        // A backend that is passed over fails no client.
+        let has_finding = findings
+            .iter()
+            .any(|finding| finding.kind != Kind::PassedOver);
+        anyhow::ensure!(
+            has_finding || self.state != State::Unknown,
+            "whether port {port} is free is unknown"
+        );
+        Ok(has_finding)
+    }
 }
 
 /// The text completes "Port N ...", and is followed by the next step.
-type Answer = (State, String, String);
+pub(super) type Answer = (State, String, String);
 
 fn service(survey: &Survey, port: u16) -> Option<Answer> {
     let mut entries = survey
@@ -166,6 +196,33 @@ fn service(survey: &Survey, port: u16) -> Option<Answer> {
             predicate,
             "Use another port, or ask again when the Services of all namespaces can be listed."
                 .to_owned(),
+        )
+    })
+}
+
+fn at_addresses(survey: &Survey) -> Option<Answer> {
+    let entry = survey
+        .nodes
+        .iter()
+        .find_map(|node| node.view.at_addresses().first())?;
+    let next = format!(
+        "That is no node port. For its clients, ask `{} explain {}`.",
+        program_name(),
+        entry.dialled()
+    );
+    let has_host_holder = survey
+        .nodes
+        .iter()
+        .any(|node| !node.view.listeners().is_empty());
+    (!has_host_holder && !survey.range.range.contains(entry.dialled().port)).then(|| {
+        (
+            State::Held,
+            format!(
+                "is served for Service {} at {}",
+                entry.service,
+                entry.dialled()
+            ),
+            next,
         )
     })
 }

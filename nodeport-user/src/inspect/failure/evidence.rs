@@ -1,16 +1,20 @@
 //! What a node can see of its ports' clients. It travels to the plugin as JSON.
 
-use std::{collections::HashMap, net::SocketAddr};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::Result;
-use nodeport_common::{ANSWER_PATIENCE, NO_DEVICE, Protocol, ServiceKey, Tuple};
+use nodeport_common::{ANSWER_PATIENCE, ANY_NODE_ADDRESS, NO_DEVICE, Protocol, Tuple};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     cluster::services::lack::Lack,
-    config::Common,
+    config::{Common, ports::Dialled},
     dataplane::{
         clock,
+        frontends::PortKey,
         host_route::HostMaps,
         maps::Maps,
         outcomes::OutcomeMaps,
@@ -26,7 +30,8 @@ use crate::{
     report::{
         directory::Directory,
         health::{self, HealthReader, PortHealth, RECENT, Trouble},
-        state::AgentState,
+        host_sockets,
+        state::{AgentState, PortProblem},
     },
 };
 
@@ -38,6 +43,9 @@ const MOST_PROBES: usize = 8;
 pub(crate) struct Evidence {
     pub ports: Vec<PortEvidence>,
     pub host: HostEvidence,
+    /// Gathered only for a port at an address.
+    #[serde(rename = "hostSockets")]
+    pub host_sockets: Vec<PortProblem>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +75,8 @@ pub(crate) struct PortEvidence {
     /// Of the backends in trouble.
     pub probes: Vec<Probe>,
     pub conntrack_shortage: Option<String>,
+    /// The last client that its source ranges kept out, and how many seconds ago.
+    pub kept_out: Option<(IpAddr, u64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,12 +101,12 @@ impl PortEvidence {
 }
 
 impl Evidence {
-    /// Of one node port, or of every port that may be in trouble.
+    /// Of one node port or port at an address, or of every port that may be in trouble.
     pub(crate) fn gather(
         common: &Common,
         maps: &Maps,
         agent: Option<&AgentState>,
-        only: Option<u16>,
+        only: Option<Dialled>,
     ) -> Result<Self> {
         let pins = Pins::new(&common.pin_dir);
         let Some(outcomes) = OutcomeMaps::open_if_present(&pins)? else {
@@ -107,7 +117,7 @@ impl Evidence {
             return Ok(Self::default());
         };
         let served = match only {
-            Some(port) => ports::served_on(maps, port)?,
+            Some(port) => ports::served_at(maps, port)?,
             None => {
                 let slots = health::troubled_slots(&outcomes)?;
                 if slots.is_empty() {
@@ -126,24 +136,33 @@ impl Evidence {
         let mut found = Vec::new();
         for served in &served {
             let mut port = PortEvidence {
-                label: served.label(),
+                label: served.key.to_string(),
                 service: served.port.service.clone(),
                 is_served: true,
                 has_backends: !served.port.backends.is_empty(),
-                moves_connections: settings.fails_over && served.key.protocol == Protocol::TCP,
+                moves_connections: settings.fails_over
+                    && served.key.service.protocol == Protocol::TCP,
                 lack: directory.lack(served.key).map(|(_, lack)| lack.clone()),
                 health: reader.read(served)?,
+                kept_out: (maps.guard(served.key)?)
+                    .filter(|guard| guard.last_dropped != ANY_NODE_ADDRESS)
+                    .map(|guard| {
+                        (
+                            guard.last_dropped.ip(),
+                            clock::elapsed(guard.last_dropped_at).as_secs(),
+                        )
+                    }),
                 ..PortEvidence::default()
             };
             prober.probe(served, &mut port)?;
             found.push(port);
         }
-        found.extend(only.into_iter().flat_map(ports::keys_of).filter_map(|key| {
+        found.extend(only.into_iter().flat_map(ports::keys_at).filter_map(|key| {
             let (service, lack) = directory
                 .lack(key)
                 .filter(|(_, lack)| *lack == Lack::OutsideSelector)?;
             Some(PortEvidence {
-                label: ports::label(key),
+                label: key.to_string(),
                 service: service.clone(),
                 lack: Some(lack.clone()),
                 ..PortEvidence::default()
@@ -161,7 +180,17 @@ impl Evidence {
                 .map(Into::into)
                 .collect(),
         };
-        Ok(Self { ports: found, host })
+        let is_at_address = only.is_some_and(|only| only.address.is_some());
+        let host_sockets = if is_at_address {
+            host_sockets::scan(maps)?
+        } else {
+            Vec::new()
+        };
+        Ok(Self {
+            ports: found,
+            host,
+            host_sockets,
+        })
     }
 }
 
@@ -241,7 +270,7 @@ impl HostRoute {
         })
     }
 
-    fn shortage_of(&self, key: ServiceKey) -> Option<String> {
+    fn shortage_of(&self, key: PortKey) -> Option<String> {
         let mut shortages = self.shortages.iter();
         let own = shortages.find(|shortage| shortage.only_of.is_none_or(|own| own == key));
         own.map(|shortage| shortage.finding.message.clone())

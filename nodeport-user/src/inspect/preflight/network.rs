@@ -1,6 +1,6 @@
 //! What the agent would do on this node's network, and whom it would meet there.
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
 use nodeport_common::Family;
@@ -83,6 +83,7 @@ impl Preflight {
                 let route = route::choose(
                     &mut plan,
                     &snapshot,
+                    &BTreeSet::new(),
                     options.forward,
                     &firewall::read_once(),
                     &found,

@@ -1,13 +1,12 @@
 //! Whether conntrack has run short of room or of source ports, and on whose account.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map::Entry};
 
 use anyhow::Result;
-use nodeport_common::ServiceKey;
 
 use super::is_nearly_full;
 use crate::{
-    dataplane::{maps::Maps, text::from_field},
+    dataplane::{frontends::PortKey, maps::Maps, text::from_field},
     host::conntrack::{Conntrack, Progress},
     inspect::failure::MORE_PORTS,
     report::finding::{Finding, Kind},
@@ -18,7 +17,7 @@ const MOST_PORTS: u64 = 58_000;
 
 pub(crate) struct Shortage {
     /// `None` where every port on the host route suffers.
-    pub only_of: Option<ServiceKey>,
+    pub only_of: Option<PortKey>,
     pub finding: Finding,
 }
 
@@ -36,13 +35,13 @@ pub(crate) fn shortages(maps: &Maps) -> Result<Vec<Shortage>> {
         return Ok(Vec::new());
     }
     let (mut by_port, mut by_backend) = (HashMap::new(), HashMap::new());
+    let mut keys = HashMap::new();
     Conntrack::open()?.try_for_each(|entry| {
         let (original, reply) = (entry.original, entry.reply);
         if entry.is_on_host_route {
-            let key = ServiceKey {
-                node_port: original.destination_port.number(),
-                protocol: original.protocol,
-                family: original.family,
+            let key = match keys.entry(PortKey::of_request(&original)) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(place) => *place.insert(maps.key_of(&original)?),
             };
             *by_port.entry(key).or_insert(0_u64) += 1;
             if reply.destination != original.source && entry.progress != Progress::Closed {
@@ -85,15 +84,12 @@ pub(crate) fn shortages(maps: &Maps) -> Result<Vec<Shortage>> {
     Ok(findings)
 }
 
-fn describe(maps: &Maps, key: ServiceKey) -> Result<String> {
+fn describe(maps: &Maps, key: PortKey) -> Result<String> {
     let owner = maps
-        .services
-        .get(&key)?
-        .map(|service| from_field(&service.owner.service));
-    let (protocol, family) = (key.protocol.name(), key.family.name());
-    let owner = owner.as_deref().unwrap_or("a deleted Service");
+        .port(key)?
+        .map(|entry| from_field(&entry.service.owner.service));
     Ok(format!(
-        "{}/{protocol} ({family}) of {owner}",
-        key.node_port
+        "{key} of {}",
+        owner.as_deref().unwrap_or("a deleted Service")
     ))
 }

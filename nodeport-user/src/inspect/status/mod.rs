@@ -22,8 +22,8 @@ use crate::{
     host::firewall,
     report::{
         collisions::{self, Collision},
-        finding::Finding,
-        liveness,
+        finding::{Finding, Kind},
+        host_sockets, liveness,
         state::{self, AgentState},
     },
 };
@@ -111,12 +111,7 @@ impl Status {
             reasons,
             collisions: collisions::name_holders(&overlaps),
         };
-        let numbers: Vec<_> = maps
-            .services
-            .entries()?
-            .iter()
-            .map(|(key, _)| key.node_port)
-            .collect();
+        let numbers: Vec<_> = maps.ports()?.iter().map(|(key, _)| key.port()).collect();
         let mut found = Vec::from_iter(absence);
         found.extend(findings::of_node(
             &status,
@@ -128,6 +123,8 @@ impl Status {
         status.notices = evidence.iter().flat_map(ports::notices).collect();
         let of_ports = evidence.map(|evidence| ports::findings(&evidence));
         found.extend(or_unknown(of_ports, &mut status.unknown));
+        let claims = or_unknown(host_sockets::scan(&maps), &mut status.unknown);
+        found.extend(claims.iter().map(|claim| claim.finding(Kind::HostSocket)));
         let shortages = or_unknown(conntrack::shortages(&maps), &mut status.unknown);
         found.extend(shortages.into_iter().map(|shortage| shortage.finding));
         if let Some(finding) = findings::of_later_programs(&status)

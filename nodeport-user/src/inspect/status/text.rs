@@ -7,6 +7,7 @@ use std::{
 
 use super::Status;
 use crate::{
+    config::serve::Served,
     dataplane::clock::unix_time,
     host::{plan::Point, route::Obstacle},
     report::state::AgentState,
@@ -110,6 +111,7 @@ fn describe_agent(out: &mut Formatter, agent: &AgentState) -> fmt::Result {
     if let Some(selector) = &agent.service_selector {
         field(out, "Selector", selector)?;
     }
+    field(out, "Serves", &Served::parse(&agent.serve).to_string())?;
     field(out, "Reserved", &agent.reserved_ports)?;
     match (&agent.route, &agent.stack_only) {
         (Some(route), _) => field(out, "Route", &route.summary())?,

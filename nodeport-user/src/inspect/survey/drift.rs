@@ -1,6 +1,9 @@
 //! Differences between a node's maps and what the agent would make of the API's objects.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::{core::v1 as core, discovery::v1::EndpointSlice};
@@ -8,7 +11,10 @@ use kube::{Resource, api::ListParams, core::Request};
 use nodeport_common::TrafficPolicy;
 use serde::Serialize;
 
-use super::node::{AgentView, Entry};
+use super::{
+    claims,
+    node::{AgentView, Entry, MapsView},
+};
 use crate::{
     cluster::{
         allocation::Owner,
@@ -18,7 +24,10 @@ use crate::{
             objects::{Name, Service, Slice},
         },
     },
+    config::{ports::Dialled, serve::Served},
+    dataplane::frontends::PortKey,
     host::node::Node,
+    report::finding::Finding,
     text::{counted, some_of},
 };
 
@@ -27,6 +36,9 @@ const BACKENDS_NAMED: usize = 8;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub(crate) struct Drift {
     pub port: u16,
+    /// Absent for a node port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
     /// Such as `TCP/IPv4`.
     pub entries: Vec<String>,
     /// Completes "the port ...".
@@ -39,9 +51,10 @@ pub(crate) struct Drift {
 impl Drift {
     /// In a rollout each look may catch the agent behind another change, which is not drift.
     pub(crate) fn lasts_since(&self, earlier: &[Self]) -> bool {
-        earlier
-            .iter()
-            .any(|earlier| (earlier.port, &earlier.wanted) == (self.port, &self.wanted))
+        earlier.iter().any(|earlier| {
+            (earlier.port, earlier.address, &earlier.wanted)
+                == (self.port, self.address, &self.wanted)
+        })
     }
 }
 
@@ -98,50 +111,29 @@ impl Objects {
         Ok(objects)
     }
 
-    /// Without the node's name, which backends it should have is left open.
-    pub(super) fn drift(
+    /// The drift, and what is wrong with the Services themselves.
+    pub(super) fn compare(
         &self,
         node: Option<&str>,
         agent: &AgentView,
-        entries: &[Entry],
-        only: Option<u16>,
-    ) -> Result<Vec<Drift>> {
-        let (catalog, affected) = self.catalog(node.unwrap_or_default(), agent)?;
-        let mut pairs = BTreeMap::<_, (Option<Frontend>, Option<&Entry>)>::new();
-        for key in affected.keys {
-            if only.is_none_or(|port| port == key.node_port)
-                && let Wanted::Served(frontend) = catalog.wanted(key)
-            {
-                pairs
-                    .entry((key.node_port, Entry::label_of(key)))
-                    .or_default()
-                    .0 = Some(frontend);
-            }
-        }
-        for entry in entries {
-            pairs.entry((entry.port, entry.label())).or_default().1 = Some(entry);
-        }
-        let mut grouped = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
-        for ((port, label), (wanted, found)) in pairs {
-            if let Some(difference) = difference(wanted.as_ref(), found, node.is_some()) {
-                grouped
-                    .entry((port, difference))
-                    .or_default()
-                    .extend([(label, wanted)]);
-            }
-        }
-        let drifts = grouped.into_iter();
-        Ok(drifts
-            .map(|((port, difference), (entries, wanted))| Drift {
-                port,
-                entries,
-                difference,
-                wanted,
-            })
-            .collect())
+        maps: &MapsView,
+        only: Option<Dialled>,
+    ) -> Result<(Vec<Drift>, Vec<Finding>)> {
+        let catalog = self.catalog(node.unwrap_or_default(), agent)?;
+        let is_meant = |dialled: Dialled| only.is_none_or(|only| only == dialled);
+        let keys: BTreeSet<_> = catalog
+            .keys()
+            .filter(|key| is_meant(key.dialled()))
+            .collect();
+        let entries = maps.entries.iter().chain(&maps.at_addresses);
+        let entries = entries.filter(|entry| is_meant(entry.dialled()));
+        Ok((
+            drift(&catalog, &keys, entries, node.is_some()),
+            claims::mistakes(&catalog, &keys),
+        ))
     }
 
-    fn catalog(&self, node: &str, agent: &AgentView) -> Result<(Catalog, Affected)> {
+    fn catalog(&self, node: &str, agent: &AgentView) -> Result<Catalog> {
         let selector = agent.service_selector.parse()?;
         let services: HashMap<_, _> = self
             .services
@@ -164,7 +156,7 @@ impl Objects {
             .iter()
             .find(|object| object.metadata.name.as_deref() == Some(node));
         let (mut catalog, mut affected) = (
-            Catalog::new(agent.reserved_ports.parse()?),
+            Catalog::new(agent.reserved_ports.parse()?).serving(Served::parse(&agent.serve)),
             Affected::default(),
         );
         for change in [
@@ -174,8 +166,48 @@ impl Objects {
         ] {
             catalog.apply(change, &mut affected);
         }
-        Ok((catalog, affected))
+        Ok(catalog)
     }
+}
+
+/// Without the node's name, which backends it should have is left open.
+fn drift<'a>(
+    catalog: &Catalog,
+    keys: &BTreeSet<PortKey>,
+    entries: impl Iterator<Item = &'a Entry>,
+    knows_node: bool,
+) -> Vec<Drift> {
+    let mut pairs = BTreeMap::<_, (Option<Frontend>, Option<&Entry>)>::new();
+    for &key in keys {
+        if let Wanted::Served(frontend) = catalog.wanted_at(key) {
+            pairs
+                .entry((key.dialled(), Entry::label_of(key.service)))
+                .or_default()
+                .0 = Some(frontend);
+        }
+    }
+    for entry in entries {
+        pairs.entry((entry.dialled(), entry.label())).or_default().1 = Some(entry);
+    }
+    let mut grouped = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+    for ((port, label), (wanted, found)) in pairs {
+        if let Some(difference) = difference(wanted.as_ref(), found, knows_node) {
+            grouped
+                .entry((port, difference))
+                .or_default()
+                .extend([(label, wanted)]);
+        }
+    }
+    let drifts = grouped.into_iter();
+    drifts
+        .map(|((dialled, difference), (entries, wanted))| Drift {
+            port: dialled.port,
+            address: dialled.address,
+            entries,
+            difference,
+            wanted,
+        })
+        .collect()
 }
 
 fn difference(
@@ -279,9 +311,8 @@ mod tests {
             slices: vec![from_value(slice).unwrap()],
             nodes: Vec::new(),
         };
-        objects
-            .drift(Some("a"), &AgentView::default(), &[], None)
-            .unwrap()
+        let catalog = objects.catalog("a", &AgentView::default()).unwrap();
+        drift(&catalog, &catalog.keys().collect(), [].into_iter(), true)
     }
 
     #[test]

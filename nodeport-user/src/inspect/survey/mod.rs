@@ -1,5 +1,6 @@
 //! Gathers every view that is in reach, of one port or of all.
 
+mod claims;
 mod drift;
 pub(crate) mod listeners;
 pub(crate) mod node;
@@ -27,7 +28,7 @@ use crate::{
     },
     config::{
         Common,
-        ports::{PortSet, ReservedFlag},
+        ports::{Dialled, PortSet, ReservedFlag},
     },
 };
 
@@ -70,6 +71,14 @@ pub struct Survey {
 
 impl Survey {
     pub async fn take(common: &Common, flags: &SurveyFlags, port: Option<u16>) -> Self {
+        Self::take_at(common, flags, port.map(|port| Dialled::of(port, None))).await
+    }
+
+    pub(crate) async fn take_at(
+        common: &Common,
+        flags: &SurveyFlags,
+        port: Option<Dialled>,
+    ) -> Self {
         let cluster = View::from(common.cluster().await);
         let scout = Scout {
             common,
@@ -205,7 +214,7 @@ struct Scout<'a> {
     common: &'a Common,
     flags: &'a SurveyFlags,
     cluster: &'a View<Cluster>,
-    port: Option<u16>,
+    port: Option<Dialled>,
 }
 
 impl Scout<'_> {
@@ -223,8 +232,12 @@ impl Scout<'_> {
             })
         };
         let ports: Vec<_> = match self.port {
+            // The allocator has no say at an address.
+            Some(Dialled {
+                address: Some(_), ..
+            }) => return BTreeMap::new(),
             // Even outside the range, which may be only a guess.
-            Some(only) => vec![only],
+            Some(only) => vec![only.port],
             None => range.ports().filter(has_no_owner).collect(),
         };
         let cluster = match self.cluster.get() {
@@ -281,7 +294,11 @@ impl Scout<'_> {
             _ => None,
         };
         let objects = self.ask(async |cluster| {
-            let Some(port) = self.port else {
+            let Some(Dialled {
+                address: None,
+                port,
+            }) = self.port
+            else {
                 return Objects::list(cluster, None, only_node).await;
             };
             let claims = claims.await;
@@ -307,9 +324,15 @@ impl Scout<'_> {
                     View::Unknown("the agent follows a folder of manifests, not the API".to_owned())
                 }
                 View::Unknown(reason) => View::Unknown(reason.clone()),
-                View::Known(objects) => objects
-                    .drift(report.name.as_deref(), agent, &maps.entries, self.port)
-                    .into(),
+                View::Known(objects) => {
+                    match objects.compare(report.name.as_deref(), agent, maps, self.port) {
+                        Ok((drifts, mistakes)) => {
+                            report.mistakes = mistakes;
+                            View::Known(drifts)
+                        }
+                        Err(error) => View::Unknown(format!("{error:#}")),
+                    }
+                }
             };
         }
     }

@@ -9,12 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use super::listeners::{Listener, SocketsView};
 use crate::{
-    config::{Common, ports::PortSet},
+    config::{
+        Common,
+        ports::{Dialled, PortSet},
+    },
     dataplane::{
         clock,
+        frontends::PortKey,
         maps::Maps,
         pins::Pins,
-        ports::{self, ServedBackend, ServedPort},
+        ports::{self, Served, ServedBackend},
         text::from_field,
     },
     host::flows,
@@ -40,11 +44,16 @@ pub(crate) struct AgentView {
     pub service_selector: String,
     pub reserved_ports: String,
     pub reads_manifests: bool,
+    #[serde(default)]
+    pub serve: String,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MapsView {
+    /// The node ports.
     pub entries: Vec<Entry>,
+    #[serde(default, rename = "atAddresses")]
+    pub at_addresses: Vec<Entry>,
     pub releases: Vec<Release>,
     /// Counted only for a single port.
     pub flows: Option<FlowCount>,
@@ -56,6 +65,9 @@ pub(crate) struct MapsView {
 pub(crate) struct Entry {
     #[serde(rename = "nodePort")]
     pub port: u16,
+    /// Where there is one, `port` is zero.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<SocketAddr>,
     pub protocol: String,
     pub family: String,
     pub service: String,
@@ -91,7 +103,8 @@ pub(crate) struct FlowCount {
 
 impl NodeView {
     /// Of one port, or of all.
-    pub(crate) fn of_this_host(common: &Common, port: Option<u16>) -> Self {
+    pub(crate) fn of_this_host(common: &Common, only: Option<Dialled>) -> Self {
+        let port = only.map(|only| only.port);
         let agent =
             state::query(&common.run_dir).and_then(|state| state.context("no agent is running"));
         let maps = common.maps();
@@ -99,14 +112,14 @@ impl NodeView {
         let sockets = SocketsView::read(maps.as_ref().ok(), backend_ports, port);
         let traffic = match (&maps, port) {
             (Err(error), _) => View::Unknown(format!("{error:#}")),
-            (Ok(maps), Some(_)) => Evidence::gather(common, maps, agent.as_ref().ok(), port).into(),
+            (Ok(maps), Some(_)) => Evidence::gather(common, maps, agent.as_ref().ok(), only).into(),
             (Ok(_), None) => View::Known(Evidence::default()),
         };
         Self {
             traffic,
             agent: agent.map(AgentView::from).into(),
             maps: maps
-                .and_then(|maps| MapsView::read(common, &maps, port))
+                .and_then(|maps| MapsView::read(common, &maps, only))
                 .into(),
             sockets: sockets.into(),
         }
@@ -123,6 +136,10 @@ impl NodeView {
 
     pub(crate) fn entries(&self) -> &[Entry] {
         self.maps.known().map_or(&[], |maps| &maps.entries)
+    }
+
+    pub(crate) fn at_addresses(&self) -> &[Entry] {
+        self.maps.known().map_or(&[], |maps| &maps.at_addresses)
     }
 
     pub(crate) fn releases(&self) -> &[Release] {
@@ -143,6 +160,7 @@ impl From<AgentState> for AgentView {
             service_selector: state.service_selector.unwrap_or_default(),
             reserved_ports: state.reserved_ports,
             reads_manifests: state.reads_manifests,
+            serve: state.serve,
         }
     }
 }
@@ -156,14 +174,15 @@ impl AgentView {
 }
 
 impl MapsView {
-    fn read(common: &Common, maps: &Maps, port: Option<u16>) -> Result<Self> {
-        let served = match port {
-            Some(port) => ports::on_port(maps, port)?,
-            None => ports::all(maps)?,
-        };
-        let entries: Vec<_> = served.into_iter().map(Entry::from).collect();
+    fn read(common: &Common, maps: &Maps, only: Option<Dialled>) -> Result<Self> {
+        let served = ports::served(maps, |key, _| only.is_none_or(|only| key.is_among(only)))?;
+        let (entries, at_addresses): (Vec<_>, Vec<_>) =
+            (served.into_iter().map(Entry::from)).partition(|entry| entry.address.is_none());
         let mut records = maps.released.entries()?;
-        records.retain(|(key, _)| port.is_none_or(|port| port == key.node_port));
+        records.retain(|&(key, _)| only.is_none_or(|only| PortKey::from(key).is_among(only)));
+        let port = only
+            .filter(|only| only.address.is_none())
+            .map(|only| only.port);
         let mut releases: Vec<_> = records
             .into_iter()
             .map(|(key, record)| Release {
@@ -184,6 +203,7 @@ impl MapsView {
                 .transpose()?,
             bypass: maps.is_bypassed()?,
             entries,
+            at_addresses,
             releases,
         })
     }
@@ -204,9 +224,14 @@ impl FlowCount {
     }
 }
 
-impl From<ServedPort> for Entry {
-    fn from(served: ServedPort) -> Self {
+impl From<Served> for Entry {
+    fn from(
+        Served {
+            key, port: served, ..
+        }: Served,
+    ) -> Self {
         Self {
+            address: key.socket(),
             port: served.node_port,
             protocol: served.protocol.to_owned(),
             family: served.family.to_owned(),
@@ -223,6 +248,10 @@ impl From<ServedPort> for Entry {
 }
 
 impl Entry {
+    pub(crate) fn dialled(&self) -> Dialled {
+        Dialled::of(self.port, self.address)
+    }
+
     /// Such as `TCP/IPv4`.
     pub(crate) fn label(&self) -> String {
         format!("{}/{}", self.protocol, self.family)

@@ -6,11 +6,12 @@ use serde::Serialize;
 use super::{drift::Drift, node::NodeView};
 use crate::{
     cluster::client::Cluster,
-    config::{Common, invocation::require_node},
+    config::{Common, invocation::require_node, ports::Dialled},
     inspect::{
         remote::{self, Agent, NodeFlags, question::Question},
         view::View,
     },
+    report::finding::Finding,
 };
 
 #[derive(Serialize)]
@@ -19,6 +20,9 @@ pub(crate) struct NodeReport {
     #[serde(flatten)]
     pub view: NodeView,
     pub drift: View<Vec<Drift>>,
+    /// What its agent would find wrong with the Services themselves.
+    #[serde(skip)]
+    pub mistakes: Vec<Finding>,
     #[serde(skip)]
     pub was_reached: bool,
 }
@@ -31,6 +35,7 @@ impl NodeReport {
             name: name.or_else(|| Some(view.agent.known()?.node_name.clone())),
             drift: view.maps.map(|_| Vec::new()),
             view,
+            mistakes: Vec::new(),
             was_reached,
         }
     }
@@ -63,7 +68,7 @@ pub(crate) async fn ask(
     common: &Common,
     own_name: Option<String>,
     agents: Option<&View<Vec<Agent>>>,
-    port: Option<u16>,
+    port: Option<Dialled>,
 ) -> Vec<NodeReport> {
     match agents {
         None => vec![match require_node(common) {
@@ -73,7 +78,7 @@ pub(crate) async fn ask(
         Some(View::Unknown(reason)) => vec![NodeReport::new(None, Err(anyhow!(reason.clone())))],
         Some(View::Known(agents)) => {
             remote::ask_each(agents, async |agent| {
-                let view = Question::put(agent, || Question::View(port)).await;
+                let view = Question::put(agent, || Question::view(port)).await;
                 NodeReport::new(Some(agent.node.clone()), view)
             })
             .await

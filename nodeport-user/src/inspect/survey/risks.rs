@@ -1,11 +1,11 @@
 //! What is wrong in a survey, and what to do about it.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use super::{Survey, listeners::Listener, nodes::NodeReport};
 use crate::{
     cluster::allocation::{HostPort, LONGEST_REPAIR, Owner, Role},
-    config::invocation::program_name,
+    config::{invocation::program_name, ports::Dialled},
     report::{
         collisions,
         finding::{Finding, Kind, Severity},
@@ -38,6 +38,13 @@ impl Survey {
                     .map(|finding| finding.on(node.name.clone())),
             );
         }
+        let mut told = HashSet::new();
+        let mistakes = self.nodes.iter().flat_map(|node| &node.mistakes);
+        findings.extend(
+            mistakes
+                .filter(|finding| told.insert(&finding.message))
+                .cloned(),
+        );
         findings.retain(|finding| only.is_none() || finding.port == only);
         findings.sort_by_key(|finding| finding.port);
         findings
@@ -256,6 +263,10 @@ fn drift(node: &NodeReport) -> impl Iterator<Item = Finding> {
             node.place(),
             drift.difference
         );
-        Finding::about(drift.port, Severity::Error, Kind::Drift, predicate, next)
+        let dialled = Dialled {
+            address: drift.address,
+            port: drift.port,
+        };
+        Finding::at(dialled, Severity::Error, Kind::Drift, predicate, next)
     })
 }

@@ -1,13 +1,16 @@
 //! Watches one node's maps.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::IpAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Progress, State};
 use crate::{
-    config::Common,
+    config::{Common, ports::Dialled},
     dataplane::ports,
     inspect::{survey::node::Entry, view::View},
     report::{liveness::Doubt, state},
@@ -23,6 +26,9 @@ const REOPEN_PERIOD: Duration = Duration::from_millis(500);
 #[serde(rename_all = "camelCase")]
 pub struct Goal {
     pub(crate) port: u16,
+    /// `None` for a node port.
+    #[serde(default)]
+    pub(crate) address: Option<IpAddr>,
     /// Programmed, or else removed.
     pub(crate) is_programmed: bool,
     /// `namespace/name`
@@ -48,10 +54,18 @@ impl Goal {
     ) -> Self {
         Self {
             port,
+            address: None,
             is_programmed,
             service,
             current: View::Known(None),
             min_backends,
+        }
+    }
+
+    pub(crate) fn dialled(&self) -> Dialled {
+        Dialled {
+            address: self.address,
+            port: self.port,
         }
     }
 
@@ -61,7 +75,7 @@ impl Goal {
         let reads_manifests = self.service.is_some()
             && matches!(state::query(&common.run_dir), Ok(Some(agent)) if agent.reads_manifests);
         loop {
-            let entries: Vec<_> = ports::on_port(&maps, self.port)?
+            let entries: Vec<_> = ports::served_at(&maps, self.dialled())?
                 .into_iter()
                 .map(Entry::from)
                 .collect();
@@ -163,7 +177,8 @@ impl Goal {
         match (&self.service, &self.current) {
             (Some(name), View::Known(None)) => format!("; there is no Service {name}"),
             (Some(name), View::Known(Some(current))) if current.entries.is_empty() => {
-                format!("; it is not a nodePort of {name}")
+                let kind = self.address.map_or("a nodePort", |_| "an address and port");
+                format!("; it is not {kind} of {name}")
             }
             _ => String::new(),
         }

@@ -1,6 +1,7 @@
 //! Waits on this host or on the chosen nodes, and follows the Service that is waited for.
 
 use std::{
+    collections::BTreeSet,
     pin::pin,
     time::{Duration, Instant},
 };
@@ -20,7 +21,7 @@ use crate::{
         client::{Cluster, cause_of},
         services::{objects::Service, selector::LabelSelector},
     },
-    config::{Common, invocation::require_node},
+    config::{Common, invocation::require_node, ports::Dialled},
     inspect::{
         remote::{self, Agent, NodeFlags, question::Question},
         survey::node::Entry,
@@ -57,7 +58,7 @@ pub async fn wait(
     };
     let mut versions = match (&goal.service, &cluster) {
         (Some(name), View::Known(cluster)) if goal.is_programmed => {
-            follow(cluster, name, goal.port).boxed()
+            follow(cluster, name, goal.dialled()).boxed()
         }
         _ => stream::iter([cluster.map(|_| None)])
             .chain(stream::pending())
@@ -146,7 +147,7 @@ async fn wait_on(
 fn follow(
     cluster: &Cluster,
     name: &str,
-    port: u16,
+    port: Dialled,
 ) -> impl Stream<Item = View<Option<Current>>> + use<> {
     let (namespace, name) = name.split_once('/').unwrap_or_default();
     let versions = watch_object(
@@ -171,15 +172,15 @@ fn follow(
     })
 }
 
-fn current(object: core::Service, port: u16) -> Current {
+fn current(object: core::Service, port: Dialled) -> Current {
     let uid = object.metadata.uid.clone().unwrap_or_default();
     let service = Service::new(object, &LabelSelector::default());
-    let keys = service.iter().flat_map(Service::keys);
+    let keys = service.iter().flat_map(Service::all_keys);
     Current {
         uid,
-        entries: keys
-            .filter(|key| key.node_port == port)
-            .map(Entry::label_of)
+        entries: BTreeSet::from_iter(keys.filter(|key| key.dialled() == port))
+            .into_iter()
+            .map(|key| Entry::label_of(key.service))
             .collect(),
     }
 }

@@ -35,20 +35,28 @@ impl AgentState {
                 .iter()
                 .map(move |problem| Finding::error(kind, problem))
         });
-        let of_ports = self.port_problems().map(|(kind, problem)| {
-            let PortProblem {
-                node_port,
-                protocol,
-                family,
-                cause,
-                ..
-            } = problem;
-            let service = problem.service.as_deref().unwrap_or("a deleted Service");
-            Finding::error(
-                kind,
-                format!("{node_port}/{protocol} ({family}) of {service}: {cause}"),
-            )
-        });
+        let of_ports = self
+            .port_problems()
+            .map(|(kind, problem)| problem.finding(kind));
         of_agent.chain(of_ports).collect()
+    }
+}
+
+impl PortProblem {
+    pub(crate) fn finding(&self, kind: Kind) -> Finding {
+        let Self {
+            protocol,
+            family,
+            cause,
+            ..
+        } = self;
+        let service = self.service.as_deref().unwrap_or("a deleted Service");
+        Finding::error(
+            kind,
+            format!(
+                "{}/{protocol} ({family}) of {service}: {cause}",
+                self.dialled()
+            ),
+        )
     }
 }

@@ -3,10 +3,12 @@
 mod findings;
 mod socket;
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 use super::collisions::Collision;
-use crate::host::route::RouteReport;
+use crate::{config::ports::Dialled, dataplane::frontends::PortKey, host::route::RouteReport};
 
 pub(crate) use self::socket::{ask, socket_path};
 pub use self::socket::{query, query_socket};
@@ -34,6 +36,8 @@ pub struct AgentState {
     /// The latest, for as long as the trouble lasts.
     pub source_problem: Option<String>,
     pub service_selector: Option<String>,
+    /// As `--serve` writes it.
+    pub(crate) serve: String,
     /// As `--reserved-ports` writes them, the agent's own included.
     pub reserved_ports: String,
     pub write_failures: Vec<PortProblem>,
@@ -64,13 +68,35 @@ pub struct AgentState {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PortProblem {
+    /// Zero for a port at an address.
     pub node_port: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) address: Option<SocketAddr>,
     pub protocol: String,
     pub family: String,
     /// `None` for a port that was to be removed.
     pub service: Option<String>,
     pub uid: String,
     pub cause: String,
+}
+
+impl PortProblem {
+    /// `service` is its name and its UID.
+    pub(crate) fn new(key: PortKey, service: Option<(&str, &str)>, cause: String) -> Self {
+        Self {
+            node_port: key.node_port(),
+            address: key.socket(),
+            protocol: key.service.protocol.name().to_owned(),
+            family: key.service.family.name().to_owned(),
+            service: service.map(|(name, _)| name.to_owned()),
+            uid: service.map_or("", |(_, uid)| uid).to_owned(),
+            cause,
+        }
+    }
+
+    pub(crate) fn dialled(&self) -> Dialled {
+        Dialled::of(self.node_port, self.address)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,13 +6,20 @@ use std::{
 };
 
 use anyhow::Result;
-use nodeport_common::{Counters, Service, ServiceKey};
+use nodeport_common::Counters;
 use prometheus_client::registry::Registry;
 
 use super::readings::{Labels, Readings, counter, gauge, time_counter};
 use crate::{
     agent::{options::MetricsPorts, shared_state::SharedState},
-    dataplane::{clock, maps::Maps, outcomes::OutcomeMaps, pins::Pins, ports, text::from_field},
+    dataplane::{
+        clock,
+        frontends::{PortEntry, PortKey, kind_name},
+        maps::Maps,
+        outcomes::OutcomeMaps,
+        pins::Pins,
+        text::from_field,
+    },
     report::health::Outcomes,
 };
 
@@ -46,7 +53,8 @@ pub(super) fn register(
         *turned_away.entry(key.slot).or_default() += rejection.packets as u64;
     })?;
     let (mut traffic, mut outcomes) = (Vec::new(), Vec::new());
-    for (key, service) in ports::owners(maps)? {
+    for (key, entry) in maps.ports()? {
+        let service = entry.service;
         let slot = service.frontend.slot;
         let Counters {
             packets,
@@ -55,7 +63,7 @@ pub(super) fn register(
             xdp_packets,
         } = maps.counters_of(slot)?;
         if shown == MetricsPorts::All || packets > 0 {
-            traffic.push((labels(key, &service), [packets, xdp_packets, bytes, flows]));
+            traffic.push((labels(key, &entry), [packets, xdp_packets, bytes, flows]));
         }
         if flows == 0 && !turned_away.contains_key(&slot) {
             continue;
@@ -84,7 +92,7 @@ pub(super) fn register(
             count_in(&turned_away),
             if has_others { count_in(&resting) } else { 0 },
         ];
-        outcomes.push((labels(key, &service), values));
+        outcomes.push((labels(key, &entry), values));
     }
     registry.register_collector(Box::new(Readings {
         metrics: [
@@ -128,14 +136,21 @@ pub(super) fn register(
     Ok(())
 }
 
-fn labels(key: ServiceKey, service: &Service) -> Labels {
-    let owner = from_field(&service.owner.service);
+fn labels(key: PortKey, entry: &PortEntry) -> Labels {
+    let owner = from_field(&entry.service.owner.service);
     let (namespace, name) = owner.split_once('/').unwrap_or_default();
-    vec![
+    let mut labels = vec![
         ("service_namespace", namespace.to_owned()),
         ("service_name", name.to_owned()),
-        ("node_port", key.node_port.to_string()),
-        ("protocol", key.protocol.name().to_owned()),
-        ("family", key.family.name().to_owned()),
-    ]
+    ];
+    match key.socket() {
+        Some(socket) => labels.extend([
+            ("frontend", kind_name(entry.traits).to_owned()),
+            ("address", socket.to_string()),
+        ]),
+        None => labels.push(("node_port", key.port().to_string())),
+    }
+    labels.push(("protocol", key.service.protocol.name().to_owned()));
+    labels.push(("family", key.service.family.name().to_owned()));
+    labels
 }

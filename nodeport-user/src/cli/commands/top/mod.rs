@@ -16,7 +16,7 @@ use crate::{
         relay::{Relayed, flag},
         terminal,
     },
-    config::{Common, ports::parse_port},
+    config::{Common, ports::Dialled},
     inspect::{
         Outcome,
         rates::{Rates, Sample},
@@ -31,8 +31,8 @@ const NAMES_LAST: Duration = Duration::from_secs(5);
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Only this port
-    #[arg(long, env = "NODEPORT_TOP_PORT", value_parser = parse_port)]
-    port: Option<u16>,
+    #[arg(long, env = "NODEPORT_TOP_PORT", value_name = "[ADDR:]PORT")]
+    port: Option<Dialled>,
 
     /// The time between two looks, from 100ms to 10s
     #[arg(long, env = "NODEPORT_TOP_INTERVAL", value_name = "DURATION", default_value = "1s", value_parser = parse_interval)]
@@ -84,13 +84,13 @@ pub(crate) async fn run(common: &Common, args: Args) -> Result<Outcome> {
 
 struct Meter<'a> {
     common: &'a Common,
-    port: Option<u16>,
+    port: Option<Dialled>,
     directory: (Directory, Instant),
     last: Sample,
 }
 
 impl<'a> Meter<'a> {
-    fn start(common: &'a Common, port: Option<u16>) -> Result<Self> {
+    fn start(common: &'a Common, port: Option<Dialled>) -> Result<Self> {
         let directory = Directory::ask(&common.run_dir);
         Ok(Self {
             common,
