@@ -190,14 +190,13 @@ fn standing(
     is_reopened: bool,
 ) -> Standing {
     let (key, record) = (&connection.reverse_key, &connection.host);
-    let timeouts = SETTINGS
-        .find(&0)
-        .map(|settings| field!(settings.timeouts).get());
+    // An `Option` of the timeouts would be copied with its registers unset, which verifiers refuse.
+    let is_expired = |settings: Shared<Settings>| {
+        record.is_expired(key, &field!(settings.timeouts).get(), packet.now)
+    };
     // Conntrack's timeouts are its own, so only a packet that can open a flow may end one by ours.
     if is_reopened
-        && (record.is_refused()
-            || record.is_closed()
-            || timeouts.is_some_and(|timeouts| record.is_expired(key, &timeouts, packet.now)))
+        && (record.is_refused() || record.is_closed() || SETTINGS.find(&0).is_some_and(is_expired))
     {
         return Standing::Over;
     }
