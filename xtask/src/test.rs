@@ -1,6 +1,6 @@
 //! `cargo xtask test`: lints, then the tests on this kernel, under kubelets and on guest kernels.
 
-use std::{path::Path, process::Stdio, thread};
+use std::{env, path::Path, process::Stdio, thread};
 
 use anyhow::{Context, Result, ensure};
 
@@ -119,7 +119,10 @@ fn suite_for(kernel: &Kernel, options: &Options) -> Result<Suite> {
         let tests = GUEST_TESTS.iter().flat_map(|name| ["--test", name]);
         let selection: Vec<_> = tests.chain(["--package=nodeport-lab"]).collect();
         let built = Artifacts::of_command(cargo::cross_build(kernel.arch)?, &selection)?;
-        (static_link::release(kernel.arch)?, built)
+        match env::var_os("NODEPORT_BIN") {
+            Some(chosen) => (chosen.into(), built),
+            None => (static_link::release(kernel.arch)?, built),
+        }
     };
     let mut names = GUEST_TESTS.to_vec();
     if kernel.version < FIRST_TO_TEST_RUN_ON_A_DEVICE {

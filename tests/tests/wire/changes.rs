@@ -75,7 +75,8 @@ fn new_devices_are_served(setup: Setup) -> Result<()> {
         Ok(())
     })?;
 
-    ensure!(pinned()? > before);
+    // Before TCX the hooks are filters, which have no pins and go with their device.
+    ensure!(pinned()? > before || nodeport_lab::tools::kernel_version()? < (6, 6));
     node.namespace
         .ip(&format!("link del eth2\nlink del {}", pod.veth))?;
     eventually("their hooks are gone", || {

@@ -6,9 +6,20 @@ use anyhow::{Result, ensure};
 
 use crate::{process::Run, setup::kernel::Kernel};
 
-/// The tests with this in their names attach another owner's program by TCX.
-const NEEDS_TCX: &str = "_tcx_";
-const FIRST_WITH_TCX: (u32, u32) = (6, 6);
+/// Part of a test's name, the first kernel that can run it, and what it needs.
+const NEEDS: &[(&str, (u32, u32), &str)] = &[
+    ("_tcx_", (6, 6), "TCX"),
+    (
+        "filter_that_came_later",
+        (6, 6),
+        "staying ahead of a later filter",
+    ),
+    (
+        "jumbo_frames_go_by_xdp",
+        (5, 18),
+        "XDP on frames of several buffers",
+    ),
+];
 
 #[derive(clap::Args)]
 #[group(id = "wire_options")]
@@ -35,10 +46,16 @@ pub fn choose(
     let listed = listing
         .lines()
         .filter_map(|line| line.strip_suffix(": test"));
-    let (impossible, possible): (Vec<_>, Vec<_>) =
-        listed.partition(|name| name.contains(NEEDS_TCX) && kernel.version < FIRST_WITH_TCX);
-    for name in impossible {
-        println!("[{}] NOT RUN {name}: TCX needs Linux 6.6", kernel.release);
+    let mut possible = Vec::new();
+    for name in listed {
+        let mut needs = NEEDS.iter();
+        match needs.find(|(part, first, _)| name.contains(part) && kernel.version < *first) {
+            Some((_, (major, minor), need)) => println!(
+                "[{}] NOT RUN {name}: {need} needs Linux {major}.{minor}",
+                kernel.release
+            ),
+            None => possible.push(name),
+        }
     }
     ensure!(!possible.is_empty(), "no wire test is left to run");
     let chosen = match sample {
