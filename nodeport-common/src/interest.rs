@@ -1,7 +1,8 @@
 //! A bitmap that lets other people's traffic leave the programs without a hash lookup.
 //!
 //! It has a bit for each node port, one for each port of a backend, and one for each backend by
-//! hash. Frontends at an address, and source ranges, have hashed bits among the backends'. A clear bit is certain; a set one only means that the maps must be asked.
+//! hash. Frontends at an address, and source ranges, have hashed bits among the backends'.
+//! A clear bit is certain; a set one only means that the maps must be asked.
 
 use crate::{Address, WirePort};
 

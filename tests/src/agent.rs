@@ -1,7 +1,7 @@
 //! The `nodeport` binary on one node: its agent, its commands and its pins.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
     sync::{Mutex, MutexGuard, PoisonError},
@@ -37,6 +37,8 @@ pub enum Source {
 #[serde(rename_all = "camelCase")]
 pub struct Listing {
     pub node_port: u16,
+    /// Where it is no node port.
+    pub address: Option<SocketAddr>,
     pub protocol: Protocol,
     pub family: Family,
     pub service: String,
@@ -74,6 +76,8 @@ pub struct Agent {
 impl Agent {
     /// The default of `--listen`.
     pub const LISTEN_PORT: u16 = 10286;
+
+    pub const SERVE_ALL: &str = "--serve=node-ports,load-balancers,external-ips,localhost";
 
     /// An agent that is not running yet.
     pub fn new(namespace: &Namespace, source: Source, mode: Mode) -> Self {

@@ -3,7 +3,10 @@
 use anyhow::Result;
 use fastrand::Rng;
 
-use crate::{Endpoint, Lab, Node, Pod, Service, Subnet, Target};
+use crate::{Addresses, Endpoint, Lab, Node, Pod, Service, Subnet, Target, network::BALANCED};
+
+/// The lasting Services share it.
+const EXTERNAL: Addresses = BALANCED.host(200);
 
 /// Nothing dials the Services that have these.
 const ABSENT_PODS: Subnet = Subnet::new([10, 244, 200], [0xfd00, 0x244, 200]);
@@ -27,6 +30,9 @@ impl<'a> Churn<'a> {
         for (position, name) in ["first", "second"].into_iter().enumerate() {
             let pods = lab.nodes.each_ref().map(|node| &node.pods[position]);
             let service = Service::new(name, lab.fresh_node_port()).pods(pods);
+            let service = service
+                .external_ips(EXTERNAL)
+                .own_port(Service::PORT + position as u16);
             lab.cluster().apply(&service)?;
             lasting.push((service, pods));
         }
@@ -49,6 +55,20 @@ impl<'a> Churn<'a> {
             })
             .map(Target::with_churn)
             .collect()
+    }
+
+    /// The same, by the first one's external IPs.
+    pub fn external_targets(&self) -> impl Iterator<Item = Target<'a>> {
+        let (service, pods) = &self.lasting[0];
+        let targets = Target::all(
+            &self.lab.client,
+            &self.lab.nodes[0],
+            service.node_port,
+            *pods,
+        );
+        targets
+            .into_iter()
+            .map(|target| target.at(EXTERNAL, service.own_port).with_churn())
     }
 
     /// Those that exist now.

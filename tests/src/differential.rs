@@ -12,15 +12,18 @@ use fastrand::Rng;
 use serde_json::Value;
 
 use crate::{
-    Agent, Cni, CommandExt, Connection, Dial, Family, Host, Lab, LabOptions, Load, PodNetwork,
-    Protocol, ProxyMode, Service, Target,
+    Addresses, Agent, Cni, CommandExt, Connection, Dial, Family, Host, Lab, LabOptions, Load,
+    PodNetwork, Protocol, ProxyMode, Service, Target,
     churn::Churn,
     eventually, fresh_source_port,
+    network::BALANCED,
     soak::{Plan, keep_killing},
     traffic::{Deliveries, Sinks, Tally},
     wait::within,
 };
 
+const FLAGS: &[&str] = &[Agent::SERVE_ALL];
+const LOAD_BALANCER: Addresses = BALANCED.host(1);
 const STEP: Duration = Duration::from_millis(50);
 /// On average.
 const STEPS_BETWEEN_SWITCHES: u32 = 60;
@@ -30,7 +33,7 @@ const LAST_DATAGRAMS: Duration = Duration::from_secs(5);
 
 /// What one cluster made of the mix.
 pub struct Side {
-    /// Long and short flows, to a Service that never changes.
+    /// Long and short flows, to a node port and a load balancer that never change.
     pub steady: Tally,
     /// The same, to Services whose backends come and go.
     pub churned: Tally,
@@ -62,6 +65,7 @@ pub fn run(plan: Plan, network: Option<Cni>, proxy: ProxyMode) -> Result<Report>
             pods: network.map_or(PodNetwork::Routed, PodNetwork::Real),
             kube_proxy: Some(proxy),
             agents: has_agents.then_some(plan.mode),
+            agent_flags: FLAGS,
             ..LabOptions::default()
         })?;
         play(&lab, plan).inspect_err(|_| lab.sandbox.print_logs())
@@ -83,6 +87,9 @@ fn play(lab: &Lab, plan: Plan) -> Result<Side> {
     let sinks = Sinks::open(lab.pods(), SINK_PORT)?;
     let sink = Service::new("sink", sink_port).target_port(SINK_PORT);
     lab.cluster().apply(&sink.pods(lab.pods()))?;
+    lab.announce()?;
+    let balanced = Service::new("balanced", lab.fresh_node_port()).load_balancer(LOAD_BALANCER);
+    lab.cluster().apply(&balanced.pods(lab.pods()))?;
     lab.cluster()
         .apply(&Service::new("steady", port).pods(lab.pods()))?;
     let dial = |caller, protocol, family, port| {
@@ -116,9 +123,17 @@ fn play(lab: &Lab, plan: Plan) -> Result<Side> {
     }
     // A UDP flow that kube-proxy has may change its backend when bypass ends.
     let steady = Target::all(&lab.client, node, port, lab.pods()).into_iter();
+    let balanced = steady
+        .clone()
+        .map(|target| target.at(LOAD_BALANCER, Service::PORT));
     let (steady, churned) = (
-        Load::on(steady.map(Target::movable)),
-        Load::on(churn.targets(node)),
+        Load::on(steady.chain(balanced).map(Target::movable)),
+        Load::on(
+            churn
+                .targets(node)
+                .into_iter()
+                .chain(churn.external_targets()),
+        ),
     );
 
     let (mut random, is_over) = (Rng::with_seed(plan.seed), AtomicBool::new(false));
@@ -144,7 +159,7 @@ fn play(lab: &Lab, plan: Plan) -> Result<Side> {
     let mut disturb = || {
         thread::scope(|scope| {
             let killer =
-                agent.map(|agent| scope.spawn(|| keep_killing(agent, plan.seed, &is_over)));
+                agent.map(|agent| scope.spawn(|| keep_killing(agent, FLAGS, plan.seed, &is_over)));
             let started = Instant::now();
             let mut steps =
                 std::iter::repeat(()).take_while(|()| started.elapsed() < plan.duration);

@@ -74,7 +74,7 @@ fn run_in(lab: &Lab, plan: Plan) -> Result<Report> {
     let targets = lab.nodes.iter().flat_map(|node| churn.targets(node));
     let traffic = Load::on(targets).during(|_| {
         thread::scope(|scope| {
-            let killer = scope.spawn(|| keep_killing(&lab.agents[0], plan.seed, &is_over));
+            let killer = scope.spawn(|| keep_killing(&lab.agents[0], &[], plan.seed, &is_over));
             let churned = (0..spells).try_for_each(|spell| {
                 if spell > 0 {
                     server.restart()?;
@@ -111,7 +111,12 @@ fn run_in(lab: &Lab, plan: Plan) -> Result<Report> {
 }
 
 /// Leaves an agent running, and returns how many it ended.
-pub(crate) fn keep_killing(agent: &Agent, seed: u64, is_over: &AtomicBool) -> Result<u64> {
+pub(crate) fn keep_killing(
+    agent: &Agent,
+    flags: &[&str],
+    seed: u64,
+    is_over: &AtomicBool,
+) -> Result<u64> {
     let (mut random, mut kills) = (Rng::with_seed(seed), 0);
     loop {
         thread::sleep(Duration::from_millis(
@@ -123,7 +128,7 @@ pub(crate) fn keep_killing(agent: &Agent, seed: u64, is_over: &AtomicBool) -> Re
         // This fails if it has ended by itself.
         agent.with_process(|process| process.signal(Signal::SIGKILL))?;
         agent.kill();
-        agent.spawn(&[])?;
+        agent.spawn(flags)?;
         kills += 1;
     }
 }

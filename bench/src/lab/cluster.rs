@@ -58,7 +58,8 @@ impl Cluster {
         Ok(cluster)
     }
 
-    fn start() -> Result<Self> {
+    /// Has no Service.
+    pub fn start() -> Result<Self> {
         progress::show("starting etcd and kube-apiserver");
         let namespace = Sandbox::new()?.namespace("control")?;
         namespace.ip(&format!("address add {API_ADDRESS} dev lo"))?;

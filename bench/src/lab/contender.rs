@@ -73,8 +73,9 @@ impl Contender {
     ) -> Result<Forwarder> {
         let start_agent = |mode, forward| {
             let agent = Agent::new(node, Source::Kubeconfig(kubeconfig.into()), mode);
+            let flags = ["--uplinks", &format!("{a},{b}"), "--forward", forward];
             agent
-                .start(&["--uplinks", &format!("{a},{b}"), "--forward", forward])
+                .start(&[&flags, equipment.agent_flags].concat())
                 .map(|()| agent)
         };
         Ok(match self {

@@ -7,13 +7,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nodeport_lab::{Addresses, Family, Pod, Protocol, Subnet, wire::Link};
+use nodeport_lab::{Addresses, Family, Pod, Protocol, wire::Link};
 
 use super::{
     envelope::Envelope,
     frame::{Ends, Frame, Step},
     rig::{LOSS_DELAY, Load, Rig},
-    topology::{Frontend, Side, Target, WIRE_MAC},
+    topology::{Clients, Frontend, Side, Target, WIRE_MAC, spaced},
 };
 
 #[derive(Clone, Copy)]
@@ -92,8 +92,8 @@ impl<'a> Flows<'a> {
                 .node_port
                 .take_if(|_| !rig.contender().translates());
             let to = match frontend.node_port {
-                Some(port) => rig.layout.ends[Side::Clients as usize]
-                    .addresses
+                Some(port) => (frontend.addresses)
+                    .unwrap_or(rig.layout.ends[Side::Clients as usize].addresses)
                     .socket(kind.family, port),
                 None => frontend.pod(number).socket(kind.family, Pod::PORT),
             };
@@ -230,8 +230,8 @@ impl<'a> Flows<'a> {
     }
 }
 
-/// Addresses cycle through 198.18.0.0/16, or the given subnet, and ports through a prime count, so no pair repeats.
-fn client(number: u32, subnet: Option<Subnet>) -> (Addresses, u16) {
+/// Addresses cycle through 198.18.0.0/16, unless the layout has others, and ports through a prime count, so no pair repeats.
+fn client(number: u32, clients: Clients) -> (Addresses, u16) {
     const PORTS: u64 = 28_229;
     const FIRST_PORT: u16 = 32_768;
     let host = number as u16;
@@ -240,7 +240,14 @@ fn client(number: u32, subnet: Option<Subnet>) -> (Addresses, u16) {
         v4: Ipv4Addr::new(198, 18, high, low),
         v6: Ipv6Addr::new(0x2001, 0xdb8, 0xc, 0, 0, 0, 1, host),
     };
-    let addresses = subnet.map_or(addresses, |subnet| subnet.host(128 | low));
+    let addresses = match clients {
+        Clients::Anywhere => addresses,
+        Clients::In(subnet) => subnet.host(128 | low),
+        Clients::Spaced(first) => Addresses {
+            v4: spaced(first, number),
+            ..addresses
+        },
+    };
     let scattered = u64::from(number) * 7919 % PORTS;
     (addresses, FIRST_PORT + scattered as u16)
 }

@@ -14,7 +14,7 @@ use super::{
     contender::{Contender, Forwarder},
     napi::Receivers,
     rig::Rig,
-    topology::{Frontend, Layout, NodeEnd, WIRE_MAC, spell},
+    topology::{Clients, Frontend, Layout, NodeEnd, WIRE_MAC, spell},
     wire::{Equipment, Wire},
 };
 
@@ -136,7 +136,7 @@ impl RealNode {
                 ends: [clients?.1, other_nodes?.1, local_pods],
                 remote,
                 local,
-                clients: Some(OUTSIDE),
+                clients: Clients::In(OUTSIDE),
             },
             flows_made: AtomicU32::new(0),
             wire_of_side: [0, 0, 1],

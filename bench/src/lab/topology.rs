@@ -66,8 +66,23 @@ pub struct Layout {
     pub ends: [NodeEnd; 3],
     pub remote: Frontend,
     pub local: Frontend,
-    /// Where the clients must be, if anywhere.
-    pub clients: Option<Subnet>,
+    pub clients: Clients,
+}
+
+/// Which addresses the clients have.
+#[derive(Clone, Copy)]
+pub enum Clients {
+    Anywhere,
+    In(Subnet),
+    /// The IPv4 ones are those of [`spaced`] from this one.
+    Spaced(Ipv4Addr),
+}
+
+pub const SPACED_ADDRESSES: u32 = 10_000;
+
+/// Far enough apart that no two make one range.
+pub fn spaced(first: Ipv4Addr, number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(first.to_bits() + 4 * (number % SPACED_ADDRESSES))
 }
 
 /// The node, as one side sees it.
@@ -86,7 +101,7 @@ impl Layout {
             }),
             remote: Frontend::remote(REMOTE_PODS.host(10)),
             local: Frontend::local(LOCAL_PODS.host(10)),
-            clients: None,
+            clients: Clients::Anywhere,
         }
     }
 
@@ -138,6 +153,8 @@ impl Target {
 #[derive(Clone, Copy)]
 pub struct Frontend {
     pub node_port: Option<u16>,
+    /// Where that port is dialled, if not at the node's own addresses.
+    pub addresses: Option<Addresses>,
     first_pod: Addresses,
     pod_count: u32,
 }
@@ -149,6 +166,7 @@ impl Frontend {
     fn new(node_port: u16, first_pod: Addresses) -> Self {
         Self {
             node_port: Some(node_port),
+            addresses: None,
             first_pod,
             pod_count: PODS_PER_SERVICE,
         }
@@ -168,6 +186,15 @@ impl Frontend {
             Self::FIRST_PORT + number,
             after(NUMBERED_PODS.host(1), u32::from(number) * PODS_PER_SERVICE),
         )
+    }
+
+    /// The same pods, by another way in.
+    pub fn at(self, addresses: Option<Addresses>, port: u16) -> Self {
+        Self {
+            node_port: Some(port),
+            addresses,
+            ..self
+        }
     }
 
     pub fn of_one_pod(self) -> Self {

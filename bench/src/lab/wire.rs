@@ -39,6 +39,7 @@ pub struct Equipment<'a> {
     pub capacity: u32,
     /// Our node runs kube-proxy too, as one with ClusterIPs must.
     pub has_kube_proxy: bool,
+    pub agent_flags: &'a [&'a str],
 }
 
 impl Equipment<'_> {

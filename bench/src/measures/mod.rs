@@ -1,6 +1,7 @@
 //! What is measured. Within a suite the contenders take turns, so that whatever else the machine
 //! does weighs on all alike.
 
+mod frontends;
 mod many_flows;
 mod map_writes;
 pub mod networks;
@@ -46,6 +47,7 @@ pub const SUITES: &[Suite] = &[
         |contender| contender.serves_node_ports() || contender == Contender::Control,
         networks::run,
     ),
+    suite("frontends", Contender::serves_node_ports, frontends::run),
     suite("many-flows", Contender::serves_node_ports, many_flows::run),
     suite(
         "two-cpus",
@@ -104,6 +106,7 @@ impl<'a> Bench<'a> {
                 object: wire_object,
                 capacity: options.flows,
                 has_kube_proxy: false,
+                agent_flags: &[],
             },
             contenders: Vec::new(),
             cluster: None,

@@ -88,6 +88,10 @@ fn look_up<H: Hook>(hook: H, packet: &Packet, ifindex: u32, query: &mut FibQuery
     } else {
         query.family = AF_INET6;
         query.traffic_class = packet.first_word & 0x0fff_ffff_u32.to_be();
+        // The helper routes nothing from ::1, so that is asked for as from nowhere.
+        if query.source[0] | query.source[1] | query.source[2] == 0 {
+            query.source[3] = 0;
+        }
     }
     query.protocol = packet.tuple.protocol as u8;
     query.ifindex = ifindex;

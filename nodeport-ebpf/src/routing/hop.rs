@@ -9,7 +9,7 @@ use super::{
 use crate::{
     decision::Decision,
     hook::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Hook},
-    maps::{INTERFACES, PROBE_CELLS_LOG2, PROBES},
+    maps::{ADDRESS_DEVICES, INTERFACES, PROBE_CELLS_LOG2, PROBES},
     scratch::{Fib, FibQuery, Gateway, Packet},
     shared::{Shared, Values},
 };
@@ -57,6 +57,14 @@ pub fn to_host(packet: &Packet, ifindex: u32) -> Hop {
         link_addresses,
         ..unrouted(Transmit::Host)
     }
+}
+
+/// For a request that came to `lo` from another device, and so has no route to this host. IPv4 finds
+/// one, without which it sends no reset, only by the address's own device.
+#[inline(always)]
+pub fn to_own_address(packet: &Packet, address: &Address) -> Hop {
+    let device = packet.is_ipv4().then(|| ADDRESS_DEVICES.read(address));
+    to_host(packet, device.flatten().unwrap_or(LOOPBACK_IFINDEX))
 }
 
 /// IPv6 takes the host's own address for a source on any device, and has no route to it through one.
@@ -188,16 +196,13 @@ pub fn refresh<H: Hook>(hook: H, packet: &Packet, flow: &mut Flow, fib: &mut Fib
     }
     if !is_redirected || (!is_direct && matches!(flow.direction, Direction::Reply)) {
         flow.hop = match flow.hop.transmit {
-            // A request that came to `lo` from another device has no route to keep.
             Transmit::Host
-                if !H::IS_EGRESS
-                    && !is_redirected
-                    && matches!(flow.direction, Direction::Request) =>
+                if is_redirected
+                    || !H::IS_EGRESS && matches!(flow.direction, Direction::Request) =>
             {
-                to_host(packet, LOOPBACK_IFINDEX)
+                to_host(packet, flow.hop.ifindex)
             }
             _ if !is_redirected => CONTINUE,
-            Transmit::Host => to_host(packet, flow.hop.ifindex),
             _ => to_host(packet, LOOPBACK_IFINDEX),
         };
         flow.generation = packet.network.generation;

@@ -283,7 +283,10 @@ fn refuse<H: Hook>(
         if packet.arrival != LOOPBACK_IFINDEX {
             return Decision::drop(Reason::None);
         }
-        connection.flow.to.destination = packet.tuple.source;
+        connection.flow.to.destination = match packet.is_ipv4() {
+            true => Address::from_ipv4_word(u32::from_ne_bytes([127, 0, 0, 1])),
+            false => packet.tuple.source,
+        };
         connection.flow.hop = hop::to_host(packet, LOOPBACK_IFINDEX);
     }
     snat::insert(hook, packet, connection)

@@ -106,7 +106,7 @@ pub fn from_host<H: Hook>(
     let flow = &mut connection.flow;
     if ADDRESSES.has(&flow.to.destination) {
         if frontend::is_at_address(choice) {
-            flow.hop = hop::to_host(packet, LOOPBACK_IFINDEX);
+            flow.hop = hop::to_own_address(packet, &flow.to.destination);
         }
         return Decision::FORWARD;
     }

@@ -90,8 +90,15 @@ impl Api {
 
 impl Cluster for Api {
     fn apply_object(&self, object: &Value) -> Result<Value> {
-        let path = format!("{}?fieldManager=lab&force=true", path_of(object)?);
-        self.call("PATCH", &path, Some(object))
+        let apply = |part| {
+            let path = format!("{}{part}?fieldManager=lab&force=true", path_of(object)?);
+            self.call("PATCH", &path, Some(object))
+        };
+        let stored = apply("")?;
+        match object.pointer("/status/loadBalancer/ingress") {
+            Some(_) => apply("/status"),
+            None => Ok(stored),
+        }
     }
 
     fn delete_object(&self, object: &Value) -> Result<()> {

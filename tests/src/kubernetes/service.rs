@@ -9,6 +9,8 @@ use crate::{Addresses, Family, Pod, Protocol};
 pub struct Service {
     pub name: String,
     pub node_port: u16,
+    /// At its ClusterIP and its other addresses.
+    pub own_port: u16,
     pub target_port: u16,
     pub protocols: Vec<Protocol>,
     pub families: Vec<Family>,
@@ -16,6 +18,7 @@ pub struct Service {
     labels: Map<String, Value>,
     annotations: Map<String, Value>,
     spec: Map<String, Value>,
+    ingress: Option<Value>,
 }
 
 impl Service {
@@ -29,6 +32,7 @@ impl Service {
         Self {
             name: name.to_owned(),
             node_port,
+            own_port: Self::PORT,
             target_port: Pod::PORT,
             protocols: Protocol::ALL.into(),
             families: Family::ALL.into(),
@@ -36,6 +40,7 @@ impl Service {
             labels: Map::new(),
             annotations: Map::new(),
             spec: Map::new(),
+            ingress: None,
         }
     }
 
@@ -86,9 +91,33 @@ impl Service {
         self.spec("externalTrafficPolicy", "Local")
     }
 
+    pub fn own_port(self, own_port: u16) -> Self {
+        Self { own_port, ..self }
+    }
+
+    pub fn external_ips(self, addresses: Addresses) -> Self {
+        self.spec("externalIPs", json!(addresses.both()))
+    }
+
+    pub fn load_balancer(self, addresses: Addresses) -> Self {
+        self.ingress(addresses.both().map(|ip| json!({"ip": ip})).into())
+    }
+
+    /// Makes it a LoadBalancer with this `status.loadBalancer.ingress`.
+    pub fn ingress(self, ingress: Value) -> Self {
+        Self {
+            ingress: Some(ingress),
+            ..self.spec("type", "LoadBalancer")
+        }
+    }
+
     pub fn object(&self) -> Value {
-        let has_node_port = self.spec.get("type").is_none_or(|kind| kind != "ClusterIP");
-        let mut ports = self.ports(Self::PORT);
+        let has_node_port = self.spec.get("type").is_none_or(|kind| kind != "ClusterIP")
+            && self
+                .spec
+                .get("allocateLoadBalancerNodePorts")
+                .is_none_or(|does| does == true);
+        let mut ports = self.ports(self.own_port);
         for port in &mut ports {
             port["targetPort"] = self.target_port.into();
             if has_node_port {
@@ -104,12 +133,16 @@ impl Service {
         for (field, value) in &self.spec {
             spec[field] = value.clone();
         }
-        json!({
+        let mut object = json!({
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": {"name": self.name, "namespace": "default", "labels": self.labels, "annotations": self.annotations},
             "spec": spec,
-        })
+        });
+        if let Some(ingress) = &self.ingress {
+            object["status"] = json!({"loadBalancer": {"ingress": ingress}});
+        }
+        object
     }
 
     /// The Service, and then its slices.

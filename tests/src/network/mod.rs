@@ -26,6 +26,8 @@ pub const LAN: Subnet = Subnet::new([192, 0, 2], [0x2001, 0xdb8, 0]);
 pub const OUTSIDE: Subnet = Subnet::new([198, 51, 100], [0x2001, 0xdb8, 1]);
 /// Joins the nodes when their pods' traffic does not use the LAN.
 pub const BACKPLANE: Subnet = Subnet::new([203, 0, 113], [0x2001, 0xdb8, 2]);
+/// The Services' own addresses, which no host has until a test gives it one.
+pub const BALANCED: Subnet = Subnet::new([198, 18, 9], [0x2001, 0xdb8, 0x109]);
 /// Covers every node's pods.
 pub const CLUSTER_CIDRS: &str = "10.244.0.0/16,fd00:244::/32";
 /// The device that has a host's default route.
@@ -113,6 +115,11 @@ impl Network {
     pub fn fit_for_xdp(&self) -> Result<()> {
         let mut nodes = self.nodes.iter();
         nodes.try_for_each(|node| self.fabric.device(node.name()).face_xdp())
+    }
+
+    /// Routes [`BALANCED`] to node-a, as a load balancer's announcement does.
+    pub fn announce(&self) -> Result<()> {
+        self.fabric.route(BALANCED.cidrs(), self.nodes[0].addresses)
     }
 
     /// Adds a host to the nodes' LAN, with the given last byte in its addresses.

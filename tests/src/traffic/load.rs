@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Answer, Connection, Dial, Outcome, fresh_source_port};
-use crate::{Family, Host, Pod, Protocol, eventually, rig::Path, wait::PATIENCE};
+use crate::{Addresses, Family, Host, Pod, Protocol, eventually, rig::Path, wait::PATIENCE};
 
 const PAUSE: Duration = Duration::from_millis(4);
 /// Enough for a flow to become established, and to be used as such.
@@ -53,6 +53,19 @@ impl<'a> Target<'a> {
             })
         };
         Family::ALL.into_iter().flat_map(of_family).collect()
+    }
+
+    /// The same, at a Service's own address and port.
+    pub fn at(self, addresses: Addresses, port: u16) -> Self {
+        let family = if self.address.is_ipv4() {
+            Family::V4
+        } else {
+            Family::V6
+        };
+        Self {
+            address: addresses.socket(family, port),
+            ..self
+        }
     }
 
     /// A UDP flow may change its pod, or the source that the pod sees.

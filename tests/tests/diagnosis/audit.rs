@@ -123,7 +123,7 @@ fn frozen_maps_show_as_drift_and_an_earlier_namesake_never_satisfies_a_wait() ->
     );
     for (port, difference) in [
         (30046, "for an earlier default/web-30046"),
-        (30047, "lacks 1 backend"),
+        (30047, "lacks 1 backend of default/web-30047 (10."),
         (30048, "should not have it"),
         (30049, "missing from the maps"),
     ] {

@@ -151,6 +151,11 @@ fn flows_past_the_last_source_port_are_refused_and_evict_none(mode: Mode) -> Res
         "no-source-port",
         &format!("to {backend} was in use"),
     )?;
+    eventually("explain names the shortage", || {
+        crowd.send(100_100..100_200)?;
+        let explained = rig.ask(&format!("explain {}", Rig::REMOTE_PORT))?;
+        explained.expect(1, &["is failing", "source port", &backend.to_string()])
+    })?;
     ensure!(crowded[0].ask(&mut first)?.peer == peer);
     others.iter().try_for_each(|path| path.open().map(drop))
 }

@@ -4,14 +4,17 @@
 use std::{
     fs,
     io::{self, Write},
+    net::{Ipv4Addr, Ipv6Addr},
     path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
 use aya::programs::ProgramInfo;
 use nodeport_lab::{
-    Agent, CommandExt, Connection, Dial, Family, Feed, Lab, LabOptions, Mode, Network, Outcome,
-    Pod, Protocol, Run, Sandbox, Service, eventually, network::UPLINK, tools::kernel_version,
+    Addresses, Agent, CommandExt, Connection, Dial, Family, Feed, Host, Lab, LabOptions, Mode,
+    Network, Outcome, Pod, Protocol, Run, Sandbox, Service, eventually,
+    network::{BALANCED, UPLINK},
+    tools::kernel_version,
 };
 
 use crate::pod::Container;
@@ -31,6 +34,47 @@ fn tc_mode_forwards_from_first_start_to_uninstall() -> Result<()> {
 #[test]
 fn xdp_mode_forwards_from_first_start_to_uninstall() -> Result<()> {
     forwards_from_first_start_to_uninstall(Mode::Xdp)
+}
+
+fn serves_the_other_frontends(lab: &Lab, agent: &Agent) -> Result<()> {
+    let ([node, other], address) = (&lab.nodes, BALANCED.host(1));
+    lab.announce()?;
+    let service = Service::new("balanced", lab.fresh_node_port()).load_balancer(address);
+    let service = service
+        .annotation("nodeport/source-ranges", "192.0.2.0/24")
+        .pods([&other.pods[0]]);
+    lab.cluster().apply(&service)?;
+    let localhost = Addresses {
+        v4: Ipv4Addr::LOCALHOST,
+        v6: Ipv6Addr::LOCALHOST,
+    };
+    let calls: [(&Host, _, _); 4] = [
+        (&lab.client, address, Service::PORT),
+        (&node.pods[0], address, Service::PORT),
+        (node, address, Service::PORT),
+        (node, localhost, service.node_port),
+    ];
+    for (protocol, family) in Protocol::ALL.into_iter().zip(Family::ALL) {
+        for (caller, addresses, port) in calls {
+            let dial = Dial::new(&caller.namespace, protocol, addresses.socket(family, port));
+            eventually(&format!("{} is answered", caller.name()), || {
+                dial.briefly().ask()?.answer()
+            })?;
+        }
+        let guarded = node.addresses.socket(family, service.node_port);
+        assert_eq!(
+            Dial::new(&lab.client.namespace, protocol, guarded)
+                .briefly()
+                .ask()?,
+            Outcome::TimedOut
+        );
+    }
+    ensure!(
+        agent.status()?["reasons"]
+            .to_string()
+            .contains("source_range")
+    );
+    lab.cluster().delete(&service)
 }
 
 fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
@@ -84,8 +128,14 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
         Run::of(&mut refused, "")?.expect(2, &["RLIMIT_MEMLOCK", "raiseMemlock"])?;
         container = Container::agent()?;
     }
-    // The verifier sees the programs' diagnostics only when they are on.
-    start(&lab, &agent, &container, &["--log-level", "debug"])?;
+    // The verifier sees the programs' diagnostics, and the code for addresses, only when they are on.
+    start(
+        &lab,
+        &agent,
+        &container,
+        &["--log-level", "debug", Agent::SERVE_ALL],
+    )?;
+    serves_the_other_frontends(&lab, &agent)?;
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
     all_forward().context("after a restart")?;
     go_on(&mut held).context("after a restart")?;

@@ -25,6 +25,7 @@ const STEPS: &[Step] = steps![
     manifest::agents_have_only_the_rights_that_they_need,
     manifest::a_deployment_is_reached_as_it_scales_and_rolls,
     plugin::reads_each_node,
+    plugin::traces_and_reports_on_a_node,
     plugin::wait_follows_a_service_that_is_recreated,
     plugin::bypass_switches_the_chosen_nodes,
     plugin::has_only_the_users_own_rights,

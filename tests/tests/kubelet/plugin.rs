@@ -3,7 +3,7 @@
 use std::{fs, path::Path, thread};
 
 use anyhow::{Context, Result, ensure};
-use nodeport_lab::{Family, Run, eventually, kubelet::KubeletLab};
+use nodeport_lab::{CommandExt, Family, Run, Sandbox, eventually, kubelet::KubeletLab};
 use serde_json::{Value, json};
 
 use crate::workload::{self, Call};
@@ -82,6 +82,43 @@ pub fn reads_each_node(lab: &KubeletLab) -> Result<()> {
         "belongs to Service default/web",
     ];
     run(lab, "explain 30080 --all-nodes")?.expect(0, &views)
+}
+
+pub fn traces_and_reports_on_a_node(lab: &KubeletLab) -> Result<()> {
+    thread::scope(|scope| {
+        let tracer = scope.spawn(|| run(lab, "trace --node node-b --port 30080 --count 2"));
+        eventually("the tracer has seen two packets", || {
+            Call::to(lab, &lab.nodes[1])?;
+            ensure!(tracer.is_finished());
+            Ok(())
+        })?;
+        tracer
+            .join()
+            .ok()
+            .context("the tracer panicked")??
+            .expect(0, &[":30080"])
+    })?;
+    let preflight = run(lab, "preflight --node node-a -o json")?;
+    ensure!(
+        preflight.status == 0 && preflight.stdout.contains("forwarding"),
+        "{preflight:?}"
+    );
+    run(lab, "top --node node-a --interval 100ms")?.expect(0, &["30080/TCP"])?;
+
+    let archive = Path::new(Sandbox::DIR).join("report.tar.gz");
+    run(
+        lab,
+        &format!("bugreport --all-nodes -f {}", archive.display()),
+    )?
+    .expect(0, &[])?;
+    let parts = lab.command("tar")?.arg("-tzf").arg(archive).read()?;
+    let has_status = |node| {
+        parts
+            .lines()
+            .any(|part| part.contains(node) && part.contains("status"))
+    };
+    ensure!(has_status("node-a") && has_status("node-b"), "{parts}");
+    Ok(())
 }
 
 pub fn wait_follows_a_service_that_is_recreated(lab: &KubeletLab) -> Result<()> {

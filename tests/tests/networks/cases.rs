@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fmt, io,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
     time::Duration,
@@ -11,10 +11,17 @@ use std::{
 
 use anyhow::{Result, ensure};
 use nix::ifaddrs::getifaddrs;
-use nodeport_lab::{Cni, Dial, Family, Host, Lab, Node, Pod, Protocol, Service, fresh_source_port};
+use nodeport_lab::{
+    Addresses, Cni, Dial, Family, Host, Lab, Node, Pod, Protocol, Service, fresh_source_port,
+    network::BALANCED,
+};
 
 const HOST_NETWORK_PORT: u16 = 9090;
 const FIRST_PORT: u16 = 30_010;
+/// Every Service has it, on the number of its node port less this.
+const SHARED: Addresses = BALANCED.host(1);
+const OWN_PORT_OFFSET: u16 = 22_000;
+const HEALTH_CHECK_OFFSET: u16 = 2_000;
 /// Most of a silent case is waiting.
 const AT_ONCE: usize = 24;
 const FRAGMENTED: usize = 4000;
@@ -61,6 +68,8 @@ pub struct Case {
     pub caller: Caller,
     /// A position among the nodes.
     pub dialled: usize,
+    /// The Service's own address, which leads to that node, in place of its node port.
+    pub is_at_address: bool,
     pub backend: Backend,
     pub is_local_policy: bool,
     pub family: Family,
@@ -96,7 +105,14 @@ impl Backend {
 
     fn service(self, lab: &Lab, is_local_policy: bool) -> Service {
         let port = self.port(is_local_policy);
-        let service = Service::new(&format!("case-{port}"), port);
+        let service = Service::new(&name_of(port), port).own_port(port - OWN_PORT_OFFSET);
+        let service = match (self, is_local_policy) {
+            (Self::SecondLocal | Self::RemoteHostNetwork, _) => service.external_ips(SHARED),
+            (_, false) => service.load_balancer(SHARED),
+            (_, true) => service
+                .load_balancer(SHARED)
+                .spec("healthCheckNodePort", port + HEALTH_CHECK_OFFSET),
+        };
         let service = match (self, self.node().map(|position| &lab.nodes[position])) {
             (_, None) => service,
             (Self::Local | Self::Remote, Some(node)) => service.pods([&node.pods[0]]),
@@ -124,13 +140,16 @@ impl Case {
     pub fn all() -> Vec<Self> {
         use Caller::*;
         let mut cases = Vec::new();
-        for (caller, dialled) in [
-            (Outside, 0),
-            (OnSubnet, 0),
-            (Pod, 0),
-            (Pod, 1),
-            (Node, 0),
-            (Node, 1),
+        for (caller, dialled, is_at_address) in [
+            (Outside, 0, false),
+            (OnSubnet, 0, false),
+            (Pod, 0, false),
+            (Pod, 1, false),
+            (Node, 0, false),
+            (Node, 1, false),
+            (Outside, 0, true),
+            (Pod, 0, true),
+            (Node, 0, true),
         ] {
             for (backend, is_local_policy) in BACKENDS
                 .into_iter()
@@ -140,6 +159,7 @@ impl Case {
                     cases.extend(Protocol::ALL.map(|protocol| Self {
                         caller,
                         dialled,
+                        is_at_address,
                         backend,
                         is_local_policy,
                         family,
@@ -151,8 +171,21 @@ impl Case {
         cases
     }
 
-    pub fn port(&self) -> u16 {
-        self.backend.port(self.is_local_policy)
+    /// Zero at an address, as `list` has it.
+    pub fn node_port(&self) -> u16 {
+        match self.is_at_address {
+            true => 0,
+            false => self.backend.port(self.is_local_policy),
+        }
+    }
+
+    pub fn service_name(&self) -> String {
+        name_of(self.backend.port(self.is_local_policy))
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        let port = self.backend.port(self.is_local_policy) - OWN_PORT_OFFSET;
+        self.is_at_address.then(|| SHARED.socket(self.family, port))
     }
 }
 
@@ -171,9 +204,12 @@ impl fmt::Display for Case {
         } else {
             "Cluster"
         };
+        let way = self
+            .address()
+            .map_or(format!("node {dialled}"), |address| address.to_string());
         write!(
             out,
-            "{caller:?} by node {dialled} to {backend:?}, {policy}, {protocol:?} {family:?}"
+            "{caller:?} by {way} to {backend:?}, {policy}, {protocol:?} {family:?}"
         )
     }
 }
@@ -189,6 +225,7 @@ pub struct Stage<'a> {
 
 impl<'a> Stage<'a> {
     pub fn set(lab: &'a Lab, transfer: usize) -> Result<Self> {
+        lab.announce()?;
         for backend in BACKENDS {
             [false, true]
                 .into_iter()
@@ -257,9 +294,10 @@ impl<'a> Stage<'a> {
             Caller::Pod => pod,
             Caller::Node => &self.lab.nodes[0],
         };
-        let target = self.lab.nodes[case.dialled]
-            .addresses
-            .socket(case.family, case.port());
+        let node = &self.lab.nodes[case.dialled];
+        let target = case
+            .address()
+            .unwrap_or(node.addresses.socket(case.family, case.node_port()));
         let dial =
             Dial::new(&caller.namespace, case.protocol, target).source_port(fresh_source_port());
         let first = dial
@@ -305,6 +343,10 @@ impl<'a> Stage<'a> {
         };
         Seen::Answered(answer.pod, source)
     }
+}
+
+fn name_of(node_port: u16) -> String {
+    format!("case-{node_port}")
 }
 
 fn addresses_of(node: &Node) -> Result<Vec<IpAddr>> {

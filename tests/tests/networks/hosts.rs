@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use nodeport_lab::{
     Cni, Feed, LabOptions, Mode, PodNetwork, Protocol, Run, Service, Subnet, eventually, link,
-    network::{OUTSIDE, UPLINK},
+    network::{BALANCED, OUTSIDE, UPLINK},
     rig::{Path, Rig},
 };
 
@@ -13,11 +13,10 @@ use crate::firewalls::rig;
 
 #[test]
 fn an_address_that_only_a_local_route_gives_is_served() -> Result<()> {
-    const BALANCED: Subnet = Subnet::new([198, 18, 9], [0x2001, 0xdb8, 0x109]);
     for mode in [Mode::Tc, Mode::Xdp] {
         let rig = rig(mode)?;
         rig.agent.start(&[])?;
-        rig.fabric.route(BALANCED.cidrs(), rig.node().addresses)?;
+        rig.announce()?;
         for ip in BALANCED.host(7).both() {
             rig.node()
                 .namespace

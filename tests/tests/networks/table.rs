@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nodeport_lab::{
     Agent, Cni, Dial, Family, KubeProxy, Lab, Mode, Pod, PodNetwork, Protocol, Service, Setup,
     cases, eventually, rig::Path,
@@ -113,7 +113,9 @@ fn as_under_kube_proxy(setup: Setup) -> Result<()> {
                 lab.fit_for_xdp()?;
             }
             let agents = lab.nodes.each_ref().map(|node| lab.agent_for(node, mode));
-            agents.iter().try_for_each(|agent| agent.start(&[]))?;
+            agents
+                .iter()
+                .try_for_each(|agent| agent.start(&[Agent::SERVE_ALL]))?;
             agents[0].wait_for_route(route)?;
             let is_silent = |position: usize| oracle[position] == Seen::Silence;
             let ours = stage.play(
@@ -128,8 +130,7 @@ fn as_under_kube_proxy(setup: Setup) -> Result<()> {
             we_chose_the_backends(&agents, &cases, &ours)?;
             lasting_flows_skip_the_stack(&lab, &agents[0])?;
             for agent in &agents {
-                let findings = agent.status()?["findings"].take();
-                ensure!(findings == serde_json::json!([]), "{findings}");
+                only_what_fails_anyway_is_found(agent, &cases, &oracle)?;
                 agent.stop()?;
                 nodeport_lab::CommandExt::read(&mut agent.command(&[
                     "uninstall",
@@ -145,6 +146,17 @@ fn as_under_kube_proxy(setup: Setup) -> Result<()> {
         differences.len(),
         differences.join("\n")
     );
+    Ok(())
+}
+
+fn only_what_fails_anyway_is_found(agent: &Agent, cases: &[Case], oracle: &[Seen]) -> Result<()> {
+    let status = agent.status()?;
+    for finding in status["findings"].as_array().context("no findings")? {
+        let is_its_case = |(case, seen): (&Case, &Seen)| {
+            !matches!(seen, Seen::Answered(..)) && finding["message"].to_string().contains(&case.service_name())
+        };
+        ensure!(finding["kind"] == "failing" && cases.iter().zip(oracle).any(is_its_case), "{finding}");
+    }
     Ok(())
 }
 
@@ -234,9 +246,19 @@ fn we_chose_the_backends(agents: &[Agent; 2], cases: &[Case], seen: &[Seen]) -> 
     for (dialled, agent) in agents.iter().enumerate() {
         for row in agent.list()? {
             let is_due = |(case, seen): &(&Case, &Seen)| {
-                (case.dialled, case.port(), case.protocol, case.family)
-                    == (dialled, row.node_port, row.protocol, row.family)
-                    && (case.caller, dialled) != (Caller::Node, 0)
+                (
+                    case.dialled,
+                    case.node_port(),
+                    case.address(),
+                    case.protocol,
+                    case.family,
+                ) == (
+                    dialled,
+                    row.node_port,
+                    row.address,
+                    row.protocol,
+                    row.family,
+                ) && (case.caller, dialled) != (Caller::Node, 0)
                     && matches!(seen, Seen::Answered(..))
             };
             let due = cases.iter().zip(seen).filter(is_due).count();

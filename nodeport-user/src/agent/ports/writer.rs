@@ -203,9 +203,14 @@ impl Writer {
             return self.guards.remove(key, &mut self.interest);
         };
         let guarded = self.guards.write(key, ranges, &mut self.interest);
-        match self.guards.guards_with(key, ranges) {
-            Some(set) => self.write_port(key, wanted, traits, Some(set))?,
-            None => self.remove(key, ReleaseCause::Deleted)?,
+        match (self.guards.guards_with(key, ranges), wanted) {
+            // Removed, it would be kube-proxy's, and open to all.
+            (None, Wanted::Served(frontend)) => {
+                let mut refusing = frontend.clone();
+                refusing.backends = Default::default();
+                self.write_port(key, &Wanted::Served(refusing), traits, None)?;
+            }
+            (set, _) => self.write_port(key, wanted, traits, set)?,
         }
         guarded
     }

@@ -28,7 +28,7 @@ const PAGE: usize = 16_384;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Only this node port's
+    /// Only those to this port, at whichever address
     #[arg(long, env = "NODEPORT_FLOWS_PORT", value_parser = parse_port)]
     port: Option<u16>,
 

@@ -32,7 +32,7 @@ const BATCH: usize = 1024;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Only this node port's packets
+    /// Only the packets of flows to this port, at whichever address
     #[arg(long, env = "NODEPORT_TRACE_PORT", value_parser = parse_port)]
     port: Option<u16>,
 
