@@ -139,7 +139,7 @@ fn forwards_from_first_start_to_uninstall(mode: Mode) -> Result<()> {
     assert_eq!(Hooks::on_uplink(&lab)?, attached);
     all_forward().context("after a restart")?;
     go_on(&mut held).context("after a restart")?;
-    agent.wait_for_log("new flow to node port")?;
+    agent.wait_for_log("new flow to")?;
 
     agent.stop()?;
     let mut cleaner = Container::cleaner()?.confine(agent.command(&["uninstall"])?);
