@@ -105,10 +105,10 @@ impl Device<'_> {
     /// turns on, and a checksum left to offload would never be finished after a redirect.
     pub fn face_xdp(self) -> Result<()> {
         self.offload("gro on tx off")?;
-        if tools::kernel_version()? >= (5, 13) {
+        if tools::kernel_version()? >= (5, 13) && cfg!(target_arch = "x86_64") {
             return Ok(());
         }
-        // On these kernels only an XDP program turns NAPI on.
+        // Older kernels need a program for that. So does the arm64 guest's, where the frames are lost without.
         let name = format!("passing-{}", fastrand::u64(..));
         let pin = Program::xdp_that_passes()?.pin(self.namespace.sandbox(), &name)?;
         self.set("xdpdrv off")?;
