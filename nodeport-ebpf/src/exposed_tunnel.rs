@@ -11,6 +11,21 @@ use crate::{
 /// For a packet behind such a header. One that may concern us comes in again without it.
 #[inline(always)]
 pub fn strip_outer_header<H: Hook>(hook: H) -> Option<i32> {
+    Some(in_own_frame(hook)).filter(|&action| action != NOT_EXPOSED)
+}
+
+/// No action of TC's.
+const NOT_EXPOSED: i32 = i32::MIN;
+
+/// Keeps the header off the program's own frame: older verifiers round each frame up to 32 bytes, and
+/// the deepest chain of calls has none to spare.
+#[inline(never)]
+fn in_own_frame<H: Hook>(hook: H) -> i32 {
+    strip(hook).unwrap_or(NOT_EXPOSED)
+}
+
+#[inline(always)]
+fn strip<H: Hook>(hook: H) -> Option<i32> {
     let (skb, family) = hook.skb().zip(hook.family())?;
     let mut header = [0_u32; 11];
     let is_loaded = match family {
