@@ -21,7 +21,7 @@ apiServer:
   host: ""
   port: 6443
 
-# Flags of `nodeport run`, without their dashes, such as {mode: tc, max-flows: 1000000}.
+# Flags of `nodeport run`, without their dashes, such as {mode: tc, serve: "node-ports,load-balancers"}.
 flags: {}
 # Further variables for the agents and the removal, as in a container's `env`.
 extraEnv: []

@@ -7,14 +7,14 @@ use core::{cmp::Ordering, mem::transmute, ops::Range};
 
 use nodeport_common::*;
 
-use super::{frontend, guard};
+use super::{affinity, frontend, guard};
 use crate::{
     clock::random_below,
-    maps::{AFFINITY, BACKENDS, FRONTEND_AFFINITY, FRONTEND_BACKENDS, RELEASED, REVISIONS},
+    maps::{BACKENDS, FRONTEND_BACKENDS, RELEASED, REVISIONS},
     nat::tag,
     packet::interest,
     scratch::{Choice, Connection, Packet},
-    shared::{Entries, Shared, Values, field},
+    shared::{Shared, Values, field},
 };
 
 const ATTEMPTS: u32 = 3;
@@ -182,7 +182,7 @@ fn choose_once(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chose
     }
     let seconds = choice.frontend.affinity_seconds;
     if seconds != 0
-        && let Some(affinity) = find_affinity(choice)
+        && let Some(affinity) = affinity::find(choice)
         && (packet.now).is_within(Ticks::from_secs(seconds), field!(affinity.renewed).get())
     {
         field!(affinity.endpoint).copy_to(&mut choice.backend);
@@ -196,7 +196,7 @@ fn choose_once(packet: &Packet, is_internal: bool, choice: &mut Choice) -> Chose
     if !load(choice, run.start + draw(packet, 0, run.end - run.start)) {
         return Chosen::Interrupted;
     }
-    stick(packet, choice);
+    affinity::stick(packet, choice);
     Chosen::Backend
 }
 
@@ -213,54 +213,16 @@ pub fn load(choice: &mut Choice, index: u32) -> bool {
     .is_some()
 }
 
-#[inline(always)]
-fn stick(packet: &Packet, choice: &Choice) {
-    if choice.frontend.affinity_seconds != 0 {
-        let affinity = Affinity {
-            endpoint: choice.backend,
-            renewed: packet.now,
-        };
-        let (of_node_port, of_slot) = affinity_keys(choice);
-        match frontend::is_at_address(choice) {
-            true => FRONTEND_AFFINITY.put(&of_slot, &affinity),
-            false => AFFINITY.put(&of_node_port, &affinity),
-        };
-    }
-}
-
-#[inline(always)]
-fn find_affinity(choice: &Choice) -> Option<Shared<Affinity>> {
-    let (of_node_port, of_slot) = affinity_keys(choice);
-    match frontend::is_at_address(choice) {
-        true => FRONTEND_AFFINITY.find(&of_slot),
-        false => AFFINITY.find(&of_node_port),
-    }
-}
-
-#[inline(always)]
-fn affinity_keys(choice: &Choice) -> (AffinityKey, SlotAffinityKey) {
-    let (client, service, slot) = (
-        choice.client,
-        choice.dialled.service(),
-        choice.frontend.slot,
-    );
-    (
-        AffinityKey { client, service },
-        SlotAffinityKey { client, slot },
-    )
-}
-
 /// For a backend that has replaced the chosen one. Tells whether it is of the Service's current set.
 #[inline(never)]
 pub fn settle_on(packet: &Packet, choice: &Choice) -> bool {
-    stick(packet, choice);
+    affinity::stick(packet, choice);
     is_unchanged(choice)
 }
 
-/// Whether the packet's port has more than one backend for such a client.
+/// Whether the way in that has been located has more than one backend for such a client.
 #[inline(always)]
-pub fn has_alternatives(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
-    frontend::locate(&packet.tuple, choice);
+pub fn has_alternatives(is_internal: bool, choice: &mut Choice) -> bool {
     load_frontend(choice) && {
         let run = eligible(&choice.frontend, is_internal);
         run.end - run.start > 1

@@ -5,7 +5,7 @@
 
 use nodeport_common::*;
 
-use super::{backend, outcomes};
+use super::{backend, frontend, outcomes};
 use crate::{
     conntrack::state,
     maps::{OUTCOMES, PORT_OUTCOMES, RETRIES, SETTINGS, SUSPECTS},
@@ -30,8 +30,15 @@ fn has_failed(slot: u32) -> bool {
 
 /// For a first packet that comes again, of `choice.attempt`, which has had nothing back. Tells
 /// whether the flow is to be dropped, so that the packet gets another backend than `choice.backend`.
-#[inline(never)]
+#[inline(always)]
 pub fn is_due(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
+    // Not in the next frame, under which the stack has no room.
+    frontend::locate(&packet.tuple, choice);
+    note_repetition(packet, is_internal, choice)
+}
+
+#[inline(never)]
+fn note_repetition(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
     let Some(silent) = OUTCOMES.find(&choice.attempt.backend) else {
         return false;
     };
@@ -40,7 +47,7 @@ pub fn is_due(packet: &Packet, is_internal: bool, choice: &mut Choice) -> bool {
         && matches!(packet.kind, PacketKind::Whole)
         && !packet.now.is_within(ANSWER_PATIENCE, choice.attempt.opened)
         && is_on()
-        && backend::has_alternatives(packet, is_internal, choice);
+        && backend::has_alternatives(is_internal, choice);
     let Some(port) = PORT_OUTCOMES.find(&choice.attempt.backend.slot) else {
         return false;
     };

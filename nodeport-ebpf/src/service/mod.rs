@@ -1,6 +1,7 @@
 //! Services: which packets open a flow, to which backend, and by which route.
 
 pub mod admit;
+mod affinity;
 pub mod backend;
 mod failover;
 pub mod frontend;

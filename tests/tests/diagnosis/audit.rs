@@ -119,7 +119,14 @@ fn frozen_maps_show_as_drift_and_an_earlier_namesake_never_satisfies_a_wait() ->
     let named = format!("--node-name {}", node.name());
     assert_eq!(
         drift(&named)?,
-        ["30046 drift", "30047 drift", "30048 drift", "30049 drift"]
+        // Each family lacks a backend of its own.
+        [
+            "30046 drift",
+            "30047 drift",
+            "30047 drift",
+            "30048 drift",
+            "30049 drift"
+        ]
     );
     for (port, difference) in [
         (30046, "for an earlier default/web-30046"),

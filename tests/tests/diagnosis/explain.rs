@@ -265,7 +265,7 @@ fn a_node_without_a_pod_is_healthy_under_the_local_policy() -> Result<()> {
     );
     assert_eq!(
         report["verdict"]["message"],
-        "Port 30037 belongs to Service default/web-37 (TCP, UDP)."
+        "Port 30037 belongs to Service default/web-37 (TCP, UDP); nothing has arrived for it on node node-a."
     );
     Ok(())
 }

@@ -153,9 +153,15 @@ fn only_what_fails_anyway_is_found(agent: &Agent, cases: &[Case], oracle: &[Seen
     let status = agent.status()?;
     for finding in status["findings"].as_array().context("no findings")? {
         let is_its_case = |(case, seen): (&Case, &Seen)| {
-            !matches!(seen, Seen::Answered(..)) && finding["message"].to_string().contains(&case.service_name())
+            !matches!(seen, Seen::Answered(..))
+                && finding["message"]
+                    .to_string()
+                    .contains(&case.service_name())
         };
-        ensure!(finding["kind"] == "failing" && cases.iter().zip(oracle).any(is_its_case), "{finding}");
+        ensure!(
+            finding["kind"] == "failing" && cases.iter().zip(oracle).any(is_its_case),
+            "{finding}"
+        );
     }
     Ok(())
 }

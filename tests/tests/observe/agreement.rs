@@ -70,11 +70,12 @@ fn a_contested_port_gets_an_event(rig: &Rig) -> Result<()> {
     let api = &rig.control_plane()?.server.api;
     api.apply_object(&impostor)?;
     api.delete_object(&impostor)?;
-    rig.cluster().apply(&Service::new("second", port))?;
+    // The newer wins, and within one second the first by name.
+    rig.cluster().apply(&Service::new("another", port))?;
 
     assert_has(
-        Value::from(wait_for_event(rig, "second")?),
-        &["NodePortContested", "default/first"],
+        Value::from(wait_for_event(rig, "first")?),
+        &["NodePortContested", "default/another"],
     );
     rig.wait_for_findings(&["contested-port"]).map(drop)
 }

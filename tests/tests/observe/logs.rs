@@ -88,6 +88,6 @@ fn the_debug_log_has_the_programs_own_diagnostics() -> Result<()> {
     let port = rig.serve([rig.remote_pod()])?;
     rig.dial(Protocol::Tcp, port).ask()?.answer()?;
     rig.agent
-        .wait_for_log(&format!("new flow to node port {port}"))
+        .wait_for_log(&format!("new flow to port {port}"))
         .map(drop)
 }

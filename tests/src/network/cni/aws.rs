@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::add_bare_veth;
 use crate::{
     Addresses, Family, Host, Namespace, Node, link,
-    network::{LAN, LAN_BRIDGE, ROUTER},
+    network::{BALANCED, LAN, LAN_BRIDGE, ROUTER},
 };
 
 const MTU: u16 = 9001;
@@ -102,7 +102,8 @@ pub(super) fn plug_in(node: &Node, pod: &Host, count: u8) -> Result<String> {
     Ok(name)
 }
 
-/// The VPC drops a frame whose source does not belong to the NIC that sent it.
+/// The VPC drops a frame whose source does not belong to the NIC that sent it. The Services' own
+/// addresses belong to all.
 pub(super) fn guard_sources(fabric: &Namespace, node: &Node) -> Result<()> {
     for (nic, port, own) in [
         ("eth0", node.name().to_owned(), node.addresses),
@@ -112,6 +113,7 @@ pub(super) fn guard_sources(fabric: &Namespace, node: &Node) -> Result<()> {
             .filter(|&count| nic_of(count) == nic)
             .map(|count| pod_addresses(node, count));
         let all: Vec<_> = pods.chain([own]).collect();
+        let [balanced_v4, balanced_v6] = BALANCED.cidrs();
         let [v4, v6] = Family::ALL.map(|family| {
             all.iter()
                 .map(|addresses| addresses.of(family).to_string())
@@ -122,8 +124,8 @@ pub(super) fn guard_sources(fabric: &Namespace, node: &Node) -> Result<()> {
             "table netdev vpc {{
                  chain {port} {{
                      type filter hook ingress device {port} priority 0
-                     ip saddr != {{ {v4} }} drop
-                     ip6 saddr != {{ {v6}, fe80::/10, :: }} drop
+                     ip saddr != {{ {v4}, {balanced_v4} }} drop
+                     ip6 saddr != {{ {v6}, {balanced_v6}, fe80::/10, :: }} drop
                  }}
              }}"
         ))?;

@@ -1,24 +1,22 @@
 //! Compact forms of the API's objects: what the dataplane depends on, and no more.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
+mod node;
+mod slice;
 
-use k8s_openapi::{
-    api::{core::v1 as core, discovery::v1 as discovery},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use std::{fmt, sync::Arc, time::Duration};
+
+use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use nodeport_common::{Family, Protocol, ServiceKey, TrafficPolicy};
-use serde::{Deserialize, Serialize};
 
+pub(crate) use self::slice::Pod;
+pub use self::slice::{Endpoint, Slice};
 use super::{
     exposure::{Exposure, MASQUERADE},
     selector::LabelSelector,
 };
-use crate::{dataplane::frontends::PortKey, host::node::Node};
+use crate::dataplane::frontends::PortKey;
 
-const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
-const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 /// The API server's limit.
 const LONGEST_AFFINITY_SECONDS: i32 = 86_400;
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
@@ -83,50 +81,6 @@ pub struct Port {
     pub name: Box<str>,
     pub protocol: Protocol,
     pub number: u16,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Slice {
-    pub service: Name,
-    /// The Service that the slice was made for, where it says.
-    pub owner_uid: Option<Box<str>>,
-    pub family: Family,
-    pub ports: Vec<Port>,
-    pub endpoints: Vec<Endpoint>,
-    /// Shared with the thread that tells them to the commands.
-    pub(crate) pods: Arc<[Pod]>,
-}
-
-/// The names behind an endpoint's address.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Pod {
-    pub address: IpAddr,
-    pub name: Option<Box<str>>,
-    pub node: Option<Box<str>>,
-}
-
-impl Pod {
-    fn of(endpoint: &discovery::Endpoint) -> Option<Self> {
-        let target = endpoint.target_ref.as_ref();
-        let pod = target.filter(|target| target.kind.as_deref() == Some("Pod"));
-        Some(Self {
-            address: endpoint.addresses.first()?.parse().ok()?,
-            name: pod.and_then(|pod| pod.name.as_deref()).map(Into::into),
-            node: endpoint.node_name.as_deref().map(Into::into),
-        })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Endpoint {
-    pub address: IpAddr,
-    pub terminating: bool,
-    pub ready: bool,
-    pub serving: bool,
-    pub on_this_node: bool,
-    /// Whether its node hints name this node, if it has any.
-    pub hinted_here: Option<bool>,
-    pub zone_hints: Box<[Box<str>]>,
 }
 
 impl Port {
@@ -295,97 +249,6 @@ fn affinity(spec: &core::ServiceSpec) -> Option<Duration> {
         .unwrap_or(DEFAULT_AFFINITY_SECONDS);
     (spec.session_affinity.as_deref() == Some("ClientIP"))
         .then(|| Duration::from_secs(seconds as u64))
-}
-
-impl Slice {
-    /// `None` for a slice of names, or of no Service.
-    pub fn new(slice: discovery::EndpointSlice, node_name: &str) -> Option<Self> {
-        let metadata = slice.metadata;
-        let service_name = metadata.labels.as_ref()?.get(SERVICE_NAME_LABEL)?;
-        let family = family_named(&slice.address_type)?;
-        let mut owners = metadata.owner_references.iter().flatten();
-        let owner = owners.find(|owner| {
-            owner.kind == "Service" && owner.api_version == "v1" && owner.name == *service_name
-        });
-        Some(Self {
-            service: Name::beside(&metadata, service_name),
-            owner_uid: owner.map(|owner| owner.uid.as_str().into()),
-            family,
-            ports: compact(slice.ports.unwrap_or_default(), |port| {
-                Port::new(port.name, port.protocol.as_deref(), port.port)
-            }),
-            pods: slice.endpoints.iter().filter_map(Pod::of).collect(),
-            endpoints: compact(slice.endpoints, |endpoint| {
-                Endpoint::new(endpoint, family, node_name)
-            }),
-        })
-    }
-
-    /// A slice that outlives its Service must not feed the next one of that name.
-    pub fn belongs_to(&self, service: &Service) -> bool {
-        service.uid.is_empty()
-            || self
-                .owner_uid
-                .as_ref()
-                .is_none_or(|uid| *uid == service.uid)
-    }
-}
-
-impl Endpoint {
-    fn new(endpoint: discovery::Endpoint, family: Family, node_name: &str) -> Option<Self> {
-        let address = endpoint
-            .addresses
-            .first()?
-            .parse::<IpAddr>()
-            .ok()?
-            .to_canonical();
-        let conditions = endpoint.conditions.unwrap_or_default();
-        let hints = endpoint.hints.unwrap_or_default();
-        let node_hints = hints.for_nodes.filter(|nodes| !nodes.is_empty());
-        (Family::of(address) == family).then(|| Self {
-            address,
-            terminating: conditions.terminating.unwrap_or(false),
-            ready: conditions.ready.unwrap_or(true),
-            serving: conditions.serving.unwrap_or(true),
-            on_this_node: endpoint.node_name.as_deref() == Some(node_name),
-            hinted_here: node_hints.map(|nodes| nodes.iter().any(|node| node.name == node_name)),
-            zone_hints: hints
-                .for_zones
-                .into_iter()
-                .flatten()
-                .map(|zone| zone.name.into())
-                .collect(),
-        })
-    }
-}
-
-impl Node {
-    pub fn new(node: core::Node) -> Self {
-        let mut labels: BTreeMap<_, _> = node.metadata.labels.unwrap_or_default();
-        let spec = node.spec.unwrap_or_default();
-        let pod_cidrs = spec
-            .pod_cidrs
-            .unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
-        let listed = node
-            .status
-            .and_then(|status| status.addresses)
-            .unwrap_or_default();
-        let of_type = |kind| listed.iter().filter(move |address| address.type_ == kind);
-        let addresses = of_type("InternalIP").chain(of_type("ExternalIP"));
-        let mut taints = spec.taints.iter().flatten();
-        Self {
-            is_leaving: node.metadata.deletion_timestamp.is_some()
-                || taints.any(|taint| taint.key == AUTOSCALER_TAINT),
-            zone: labels.remove(ZONE_LABEL),
-            addresses: addresses
-                .filter_map(|address| address.address.parse().ok())
-                .collect(),
-            pod_cidrs: pod_cidrs
-                .iter()
-                .filter_map(|cidr| cidr.parse().ok())
-                .collect(),
-        }
-    }
 }
 
 #[cfg(test)]
