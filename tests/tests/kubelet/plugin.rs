@@ -1,6 +1,6 @@
 //! `kubectl nodeport`, from a workstation, against the agents' pods.
 
-use std::{fs, path::Path, thread};
+use std::{fs, path::Path, process::Command, thread};
 
 use anyhow::{Context, Result, ensure};
 use nodeport_lab::{CommandExt, Family, Run, Sandbox, eventually, kubelet::KubeletLab};
@@ -111,7 +111,10 @@ pub fn traces_and_reports_on_a_node(lab: &KubeletLab) -> Result<()> {
         &format!("bugreport --all-nodes -f {}", archive.display()),
     )?
     .expect(0, &[])?;
-    let parts = lab.command("tar")?.arg("-tzf").arg(archive).read()?;
+    let parts = Command::new("tar")
+        .arg("-tzf")
+        .arg(lab.sandbox.outside(archive))
+        .read()?;
     let has_status = |node| {
         parts
             .lines()
