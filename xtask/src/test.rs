@@ -39,7 +39,7 @@ pub struct Options {
     /// Run only the table of real networks, all of it: every network, both of kube-proxy's modes and ours
     #[arg(long, conflicts_with_all = ["kernel", "kubelet"])]
     networks: bool,
-    /// Run only the long forms: the property test with many seeds, the heaviest loads in their other mode, and Linux 6.1
+    /// Run only the long forms: the property test with many seeds, the heaviest loads, some cases in their other mode, and Linux 6.1
     #[arg(long, conflicts_with_all = ["kernel", "kubelet", "networks", "filter"])]
     long: bool,
 }
@@ -54,8 +54,9 @@ pub fn run(options: &Options) -> Result<()> {
         return run_long_form("networks", &["--include-ignored", &table]);
     }
     if options.long {
-        run_long_form("packets", &["--ignored"])?;
-        run_long_form("faults", &["--ignored"])?;
+        for suite in ["packets", "faults", "wire", "cluster", "frontends"] {
+            run_long_form(suite, &["--ignored"])?;
+        }
         return test_in_guests(&[Series::Linux6_1], options);
     }
     if !options.kernel.is_empty() {

@@ -8,7 +8,7 @@ use crate::harness::{Dataplane, Route, in_own_lab};
 const ROUNDS: usize = 200;
 const NODE_PORT: u16 = 30080;
 
-cases!([tc, xdp]: no_round_reaches_a_previous_owner_and_the_maps_end_empty);
+cases!([#[ignore = "cargo xtask test --long"] tc, xdp]: no_round_reaches_a_previous_owner_and_the_maps_end_empty);
 
 fn no_round_reaches_a_previous_owner_and_the_maps_end_empty(mode: Mode) {
     in_own_lab(Dataplane::Ours(mode).options(), |lab| {

@@ -21,7 +21,7 @@ fn established(rig: &Rig) -> Result<(u64, u64)> {
     table(&rig.agent.status()?, "flows")
 }
 
-cases!([#[ignore = "cargo xtask test --long"] tc, xdp]:
+cases!([#[ignore = "cargo xtask test --long"] tc, #[ignore = "cargo xtask test --long"] xdp]:
     the_default_table_holds_its_flows_refuses_more_and_can_grow_while_full,
 );
 cases!([tc, xdp]:

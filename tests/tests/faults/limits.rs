@@ -24,6 +24,7 @@ const ENDPOINTS_EACH: u16 = 7;
 const TARGET_PORT: u16 = 9000;
 
 #[test]
+#[ignore = "cargo xtask test --long"]
 fn the_stated_ports_and_backends_fit_and_a_full_services_map_is_reported() -> Result<()> {
     let rig = start(Mode::Tc, &[])?;
     let listener = answer_for_every_backend(&rig)?;

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-cases!([tc, xdp, stack, bridged = Setup::xdp().on(PodNetwork::Bridged), iptables, nftables]: as_under_kube_proxy);
+cases!([tc, xdp, stack, bridged = Setup::xdp().on(PodNetwork::Bridged), #[ignore = "cargo xtask test --long"] iptables, nftables]: as_under_kube_proxy);
 cases!([tc, xdp, stack]: flows_outlast_the_agent_and_the_flag, a_dead_backend_is_passed_over);
 
 /// One story, since a control plane takes seconds to start.

@@ -16,7 +16,7 @@ const LOCALHOST: Addresses = Addresses {
     v6: Ipv6Addr::LOCALHOST,
 };
 
-cases!([tc, strict, stack, beside_iptables = Setup::iptables(), beside_nftables = Setup::nftables()]: the_node_alone_has_localhost);
+cases!([tc, strict, stack, #[ignore = "cargo xtask test --long"] beside_iptables = Setup::iptables(), beside_nftables = Setup::nftables()]: the_node_alone_has_localhost);
 
 fn the_node_alone_has_localhost(setup: Setup) -> Result<()> {
     const HOST_NETWORK_PORT: u16 = 9090;

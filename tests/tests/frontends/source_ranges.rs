@@ -17,7 +17,7 @@ const ANNOTATION: &str = "nodeport/source-ranges";
 const MANY: u32 = 10_000;
 
 cases!([tc, xdp, stack, xdp_on_the_host_route = Setup { mode: Mode::Xdp, ..Setup::stack() }]: only_the_listed_outside_clients_get_in);
-cases!([iptables, nftables = Setup { mode: Mode::Xdp, ..Setup::nftables() }]: kube_proxy_never_gets_the_others);
+cases!([#[ignore = "cargo xtask test --long"] iptables, nftables = Setup { mode: Mode::Xdp, ..Setup::nftables() }]: kube_proxy_never_gets_the_others);
 
 fn limited(service: &Service, ranges: &str) -> Service {
     service.clone().annotation(ANNOTATION, ranges)

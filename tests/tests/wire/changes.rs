@@ -153,6 +153,10 @@ fn live_flows_follow_a_new_mac(setup: Setup) -> Result<()> {
     node.namespace
         .ip(&format!("neighbour flush dev {UPLINK}"))?;
     let mut flows = open_all(&rig)?;
+    // Finding it takes a few packets, and TCP doubles the time between them.
+    for (_, connection) in &flows {
+        connection.set_timeout(nodeport_lab::wait::PATIENCE)?;
+    }
     change_mac(neighbours[0], 20, false)?;
     all_go_on(&mut flows).context("after a silent change")
 }

@@ -35,6 +35,7 @@ fn none_fails_over_ipv4_by_xdp() -> Result<()> {
 }
 
 #[test]
+#[ignore = "cargo xtask test --long"]
 fn none_fails_over_ipv6_by_tc() -> Result<()> {
     none_fails(Setup::tc(), Family::V6)
 }
