@@ -86,7 +86,7 @@ spec:
               memory: 1Gi
             requests:
               cpu: 50m
-              memory: 160Mi
+              memory: 192Mi
           # Kubernetes passes a mount on to the node only from a privileged container.
           securityContext:
             privileged: true
@@ -134,7 +134,7 @@ spec:
               memory: 1Gi
             requests:
               cpu: 50m
-              memory: 160Mi
+              memory: 192Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -47,7 +47,7 @@ raiseMemlock: auto
 resources:
   requests:
     cpu: 50m
-    memory: 160Mi
+    memory: 192Mi
   limits:
     memory: 1Gi
 
