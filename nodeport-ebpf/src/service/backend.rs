@@ -83,7 +83,7 @@ fn search(choice: &mut Choice, run: Range<u32>) -> u32 {
         choice.frontend.revision,
     );
     let (high, low, port) = choice.backend.rank();
-    let port = u32::from(port) | u32::from(choice.is_at_address) * AT_ADDRESS;
+    let port = u32::from(port) | (u32::from(choice.is_at_address) * AT_ADDRESS);
     let result = nodeport_search(set, pair(run.start, run.end), high, low, port);
     choice.backend.on_this_node = result == ON_THIS_NODE;
     result

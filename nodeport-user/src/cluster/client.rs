@@ -131,8 +131,13 @@ pub(crate) fn address_of(config: &kube::Config) -> String {
 
 /// The client's outer errors repeat each other, or say as little as "client error (Connect)".
 pub(crate) fn cause_of(error: &(dyn Error + 'static)) -> String {
-    let causes = std::iter::successors(Some(error), |&error| error.source());
-    causes.last().unwrap_or(error).to_string()
+    let causes = || std::iter::successors(Some(error), |&error| error.source());
+    // A status does not print its own code.
+    let status = causes().find_map(|cause| cause.downcast_ref::<Box<kube::core::Status>>());
+    match status {
+        Some(status) => format!("{} (status {})", status.message.trim(), status.code),
+        None => causes().last().unwrap_or(error).to_string(),
+    }
 }
 
 #[derive(Debug)]

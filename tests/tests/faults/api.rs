@@ -77,17 +77,12 @@ impl Story<'_> {
         jail.iter()
             .try_for_each(|(path, object)| api.call("POST", path, Some(object)).map(drop))?;
         self.gateway.set(Condition::Open);
-        let mut next_cut = Instant::now();
         eventually("the agent is turned away, and says so", || {
             let status = self.agent.status()?;
             if findings(&status, "source").concat().contains("429") {
                 return Ok(());
             }
-            // Open watches are not throttled. Constant cuts would also hit each refusal on its way.
-            if Instant::now() >= next_cut {
-                self.gateway.cut();
-                next_cut = Instant::now() + Duration::from_secs(3);
-            }
+            self.gateway.cut();
             anyhow::bail!("{}", status["findings"])
         })?;
         self.add_service("while-throttled")?;
