@@ -15,9 +15,10 @@ const NICS: &str = "-netdev hubport,id=near,hubid=0 -device virtio-net-pci,netde
     -netdev hubport,id=far,hubid=0 -device virtio-net-pci,netdev=far,romfile=";
 const PORTS: &str =
     "-serial file:console -chardev stdio,id=output -chardev file,id=verdict,path=verdict";
-/// Hardening guards nothing here, and is slow to emulate.
+/// Hardening guards nothing here, and is slow to emulate. QEMU translates a program anew for each
+/// address that it is loaded at.
 const BOOT: &str =
-    "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 hardened_usercopy=off";
+    "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 hardened_usercopy=off norandmaps";
 
 /// It prints the tests' output, and writes the files `console` and `verdict` in its working folder.
 pub fn command(kernel: &Kernel, initramfs: &Path, limit: Duration) -> Result<Command> {
