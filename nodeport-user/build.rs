@@ -3,6 +3,10 @@
 use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
+use object::{
+    build::elf::{Builder, SectionData},
+    elf::SHT_STRTAB,
+};
 
 fn main() {
     if let Err(error) = build() {
@@ -20,7 +24,7 @@ fn build() -> Result<()> {
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("cargo set no OUT_DIR")?);
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("bpf");
     let object = nodeport_build::compile("dataplane", &target_dir)?;
-    let mut bytes = fs::read(object)?;
+    let mut bytes = without_dwarf(&fs::read(object)?)?;
     rename_i8_to_char(&mut bytes).context("the BPF object's BTF is not as expected")?;
     Ok(fs::write(out_dir.join("dataplane.o"), bytes)?)
 }
@@ -44,6 +48,24 @@ fn rev_parse(question: &[&str]) -> Option<String> {
     let git = Command::new("git").arg("rev-parse").args(question).output();
     let git = git.ok().filter(|git| git.status.success())?;
     Some(String::from_utf8_lossy(&git.stdout).trim().to_owned())
+}
+
+/// DWARF is five sixths of the object. The linker derives BTF from it, and the loader would read it for nothing.
+fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
+    let mut builder = Builder::read(object)?;
+    for section in &mut builder.sections {
+        let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
+        section.delete = name.starts_with(b".debug_");
+    }
+    builder.delete_orphans();
+    // LLVM keeps the sections' names with the symbols', and the builder wants them apart.
+    let names = builder.sections.add();
+    names.name = ".shstrtab".into();
+    names.sh_type = SHT_STRTAB;
+    names.data = SectionData::SectionString;
+    let mut stripped = Vec::new();
+    builder.write(&mut stripped)?;
+    Ok(stripped)
 }
 
 /// bpftool prints an array as text only if its elements' type is named `char`, and no one-byte type
