@@ -4,7 +4,7 @@ use nodeport_common::Family;
 
 use crate::{
     hook::{Hook, skb},
-    packet::parse,
+    packet::glance,
     relevance,
 };
 
@@ -37,8 +37,8 @@ fn strip<H: Hook>(hook: H) -> Option<i32> {
         return None;
     }
     let ends = match family {
-        Family::IPv4 => parse::ends_of_ipv4(*header.first_chunk()?),
-        Family::IPv6 => parse::ends_of_ipv6(header),
+        Family::IPv4 => glance::ends_of_ipv4(*header.first_chunk()?),
+        Family::IPv6 => glance::ends_of_ipv6(header),
     };
     Some(
         match ends.is_none_or(|ends| relevance::concerns_us::<H>(ends, || true)) {

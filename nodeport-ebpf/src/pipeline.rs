@@ -23,7 +23,7 @@ use crate::{
         tag,
     },
     packet::{
-        fragment,
+        fragment, glance,
         interest::{self, Ends},
         outer,
         parse::{self, Parsed},
@@ -180,13 +180,13 @@ fn first_look<H: Hook>(hook: H, family: Family) -> ControlFlow<i32, u32> {
     if sample == Sample::OfTunnel {
         return outer::length(hook, family).map_or(Break(H::NEXT), Continue);
     }
-    let Some(ends) = parse::glance(hook, family) else {
+    let Some(ends) = glance::ends(hook, family) else {
         return match outer::length(hook, family) {
             Some(shift) if !H::IS_EGRESS => look_inside(hook, family, shift),
             _ => Continue(0),
         };
     };
-    match screen(hook, ends, || parse::is_tcp(hook, family)) {
+    match screen(hook, ends, || glance::is_tcp(hook, family)) {
         _ if sample == Sample::OfFlow => Continue(0),
         Continue(())
             if H::IS_EGRESS
@@ -206,7 +206,7 @@ fn first_look<H: Hook>(hook: H, family: Family) -> ControlFlow<i32, u32> {
 
 #[inline(always)]
 fn look_inside<H: Hook>(hook: H, family: Family, shift: u32) -> ControlFlow<i32, u32> {
-    match parse::glance(View::<H, false> { hook, shift }, family) {
+    match glance::ends(View::<H, false> { hook, shift }, family) {
         Some(inner) if relevance::concerns_us::<H>(inner, || false) => {
             unless_for_tc::<H>(inner, shift)
         }

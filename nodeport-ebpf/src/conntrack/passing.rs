@@ -9,7 +9,7 @@ use crate::{
     clock,
     hook::Hook,
     maps::{NETWORK, PASSING, PASSING_LOG2, SETTINGS},
-    packet::{interest::Ends, parse},
+    packet::{glance, interest::Ends},
     shared::{Shared, Values, field},
 };
 
@@ -45,17 +45,17 @@ fn place<H: Hook>(hook: H, family: Family, ends: Ends, is_tcp: bool) -> Option<(
     ))
 }
 
-/// Of a packet that [`parse::glance`] took. One that opens or closes a connection removes its word.
+/// Of a packet that has [`glance::ends`]. One that opens or closes a connection removes its word.
 #[inline(always)]
 pub fn has<H: Hook>(hook: H, family: Family, ends: Ends) -> bool {
-    let is_tcp = parse::is_tcp(hook, family);
+    let is_tcp = glance::is_tcp(hook, family);
     let Some((cell, word)) = place(hook, family, ends, is_tcp) else {
         return false;
     };
     if cell.get() != word {
         return false;
     }
-    let is_data = !is_tcp || parse::is_tcp_data(hook, family);
+    let is_data = !is_tcp || glance::is_tcp_data(hook, family);
     if !is_data {
         cell.set(0);
     }
@@ -64,8 +64,8 @@ pub fn has<H: Hook>(hook: H, family: Family, ends: Ends) -> bool {
 
 #[inline(never)]
 pub fn note<H: Hook>(hook: H, family: Family, is_passing: bool) {
-    if let Some(ends) = parse::glance(hook, family)
-        && let Some((cell, word)) = place(hook, family, ends, parse::is_tcp(hook, family))
+    if let Some(ends) = glance::ends(hook, family)
+        && let Some((cell, word)) = place(hook, family, ends, glance::is_tcp(hook, family))
     {
         cell.set(if is_passing { word } else { 0 });
     }

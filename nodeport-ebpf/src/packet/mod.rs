@@ -2,6 +2,7 @@
 
 pub mod checksum;
 pub mod fragment;
+pub mod glance;
 pub mod interest;
 pub mod outer;
 pub mod parse;

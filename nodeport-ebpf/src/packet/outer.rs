@@ -2,7 +2,7 @@
 
 use nodeport_common::{Family, Protocol, Tuple};
 
-use super::{checksum, parse};
+use super::{checksum, glance};
 use crate::{
     hook::{ETHERNET, Hook},
     scratch::Packet,
@@ -34,7 +34,7 @@ pub fn length<H: Hook>(hook: H, family: Family) -> Option<u32> {
                 PROTOCOL_IPIP => IPIP,
                 _ => return None,
             };
-            parse::is_plain_ipv4(header[0], header[1]).then_some(length)
+            glance::is_plain_ipv4(header[0], header[1]).then_some(length)
         }
         Family::IPv6 => {
             let header = hook.read::<[u32; 13]>(ETHERNET)?;

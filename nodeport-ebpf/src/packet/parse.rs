@@ -5,7 +5,6 @@
 
 use nodeport_common::{Address, Family, Outcome, PacketKind, Protocol, Signal};
 
-use super::interest::Ends;
 use crate::{
     hook::{Hook, skb::Skb},
     scratch::Packet,
@@ -21,9 +20,9 @@ const MAX_EXTENSION_HEADERS: u32 = 6;
 const MAX_OPTION_WORDS: u32 = 10;
 const ICMP_HEADER: u32 = 8;
 /// The first byte of a header without options.
-const PLAIN_IPV4: u8 = 0x45;
+pub(super) const PLAIN_IPV4: u8 = 0x45;
 /// The offset, and the flag for more fragments.
-const IPV4_FRAGMENT_BITS: u16 = 0x3fff_u16.to_be();
+pub(super) const IPV4_FRAGMENT_BITS: u16 = 0x3fff_u16.to_be();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -71,63 +70,6 @@ impl Reader for Copied<'_> {
 struct Payload {
     offset: u32,
     protocol: u8,
-}
-
-/// The ends of any packet that can be parsed in place.
-#[inline(always)]
-pub fn glance<H: Hook>(hook: H, family: Family) -> Option<Ends> {
-    match family {
-        Family::IPv4 => ends_of_ipv4(hook.read(H::LINK_HEADER)?),
-        Family::IPv6 => ends_of_ipv6(hook.read(H::LINK_HEADER)?),
-    }
-}
-
-#[inline(always)]
-pub fn is_plain_ipv4(first_word: u32, second_word: u32) -> bool {
-    first_word as u8 == PLAIN_IPV4 && (second_word >> 16) as u16 & IPV4_FRAGMENT_BITS == 0
-}
-
-#[inline(always)]
-pub fn ends_of_ipv4(header: [u32; 6]) -> Option<Ends> {
-    if !is_plain_ipv4(header[0], header[1]) {
-        return None;
-    }
-    plain_ends((header[2] >> 8) as u8, header[3], header[4], header[5])
-}
-
-#[inline(always)]
-pub fn ends_of_ipv6(header: [u32; 11]) -> Option<Ends> {
-    plain_ends((header[1] >> 16) as u8, header[5], header[9], header[10])
-}
-
-#[inline(always)]
-fn plain_ends(protocol: u8, source: u32, destination: u32, ports: u32) -> Option<Ends> {
-    let is_plain = protocol == Protocol::TCP as u8 || protocol == Protocol::UDP as u8;
-    is_plain.then_some(Ends {
-        source,
-        destination,
-        ports,
-    })
-}
-
-/// Of a packet that [`glance`] took.
-#[inline(always)]
-pub fn is_tcp<H: Hook>(hook: H, family: Family) -> bool {
-    let protocol = match family {
-        Family::IPv4 => hook.read(H::LINK_HEADER + 9),
-        Family::IPv6 => hook.read(H::LINK_HEADER + 6),
-    };
-    protocol == Some(Protocol::TCP as u8)
-}
-
-/// Of a TCP segment that [`glance`] took.
-#[inline(always)]
-pub fn is_tcp_data<H: Hook>(hook: H, family: Family) -> bool {
-    let flags = match family {
-        Family::IPv4 => hook.read(H::LINK_HEADER + 20 + 13),
-        Family::IPv6 => hook.read(H::LINK_HEADER + 40 + 13),
-    };
-    flags.is_some_and(|flags| matches!(tcp_signal(flags), Signal::Data))
 }
 
 #[inline(always)]
@@ -401,7 +343,7 @@ fn transport<R: Reader>(
 }
 
 #[inline(always)]
-fn tcp_signal(flags: u8) -> Signal {
+pub(super) fn tcp_signal(flags: u8) -> Signal {
     const FIN: u8 = 0x01;
     const SYN: u8 = 0x02;
     const RST: u8 = 0x04;
