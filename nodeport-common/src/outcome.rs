@@ -124,6 +124,8 @@ stored! {
     #[repr(C)]
     pub struct Rejection {
         pub packets: i64,
+        /// The port's count of flows at the last one. A tick is too coarse to say which came first.
+        pub opened_before: i64,
         pub last_at: Tick,
         /// Where the reason is about one.
         pub last_backend: Endpoint,

@@ -151,13 +151,19 @@ pub fn reject(choice: &Choice, reason: Reason, now: Tick) {
         reason,
         reserved: [0; 3],
     };
+    let opened_before = match PORT_OUTCOMES.find(&key.slot) {
+        Some(port) => field!(port.flows.opened).get(),
+        None => 0,
+    };
     if let Some(known) = REJECTIONS.find(&key) {
         field!(known.packets).add_atomically(1);
+        field!(known.opened_before).set(opened_before);
         field!(known.last_at).set(now);
         return field!(known.last_backend).copy_from(&choice.backend);
     }
     let first = Rejection {
         packets: 1,
+        opened_before,
         last_at: now,
         last_backend: choice.backend,
     };

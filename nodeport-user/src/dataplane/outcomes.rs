@@ -22,6 +22,17 @@ impl OutcomeMaps {
         self.outcomes.remove(backend)
     }
 
+    /// So that the slot's next owner is not blamed for them.
+    pub(crate) fn forget_rejections(&self, slot: u32) -> Result<()> {
+        Reason::ALL.iter().try_for_each(|&reason| {
+            self.rejections.remove(&RejectionKey {
+                slot,
+                reason,
+                reserved: [0; 3],
+            })
+        })
+    }
+
     /// For a slot that gets a new owner.
     pub(crate) fn reset(&self, slot: u32) -> Result<()> {
         let unused = PortOutcomes {

@@ -137,7 +137,7 @@ impl<'a> HealthReader<'a> {
             reason: reason.name().to_owned(),
             packets: rejection.packets as u64,
             seconds_ago: clock::elapsed(rejection.last_at).as_secs(),
-            is_latest: port.is_none_or(|port| !is_later(port.last_opened, rejection.last_at)),
+            is_latest: port.is_none_or(|port| port.flows.opened == rejection.opened_before),
             last_backend: SocketAddr::new(
                 rejection.last_backend.address.ip(),
                 rejection.last_backend.port.number(),

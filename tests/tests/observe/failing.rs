@@ -218,3 +218,34 @@ fn a_full_table_is_named() -> Result<()> {
     eventually("there is room again", || dial.ask()?.answer())?;
     verdict(&rig, port, "held").map(drop)
 }
+
+/// Both happen within one tick of the programs' clock, in most rounds.
+#[test]
+fn a_flow_just_after_a_refusal_ends_the_shortage() -> Result<()> {
+    let rig = running(&["--max-flows", "4"])?;
+    let port = rig.fresh_node_port();
+    let service = Service::new("crowded", port).pods([rig.remote_pod()]);
+    rig.publish(&service)?;
+    let dial = rig.dial(Protocol::Tcp, port);
+    let open = || {
+        let mut connection = dial.connect()?;
+        connection.ask()?.answer().map(|_| connection)
+    };
+    let is_latest = || -> Result<_> {
+        let listed = rig.ask(&format!("list --port {port} -o json"))?.json();
+        Ok(listed[0]["turnedAway"][0]["isLatest"].as_bool())
+    };
+    for _ in 0..5 {
+        let held: Vec<_> = (0..20).map_while(|_| open().ok()).collect();
+        assert_eq!(is_latest()?, Some(true));
+        assert!(open().is_err());
+        drop(held);
+        eventually("there is room again", || dial.ask()?.answer())?;
+        assert_eq!(is_latest()?, Some(false));
+    }
+    rig.cluster().delete(&service)?;
+    eventually("the slot's next owner would start afresh", || {
+        anyhow::ensure!(rig.agent.dump("rejections")?.is_empty());
+        Ok(())
+    })
+}

@@ -393,7 +393,8 @@ impl Writer {
             lost().try_for_each(|backend| maps.forget(&BackendId::new(slot, dialled, backend)))?;
         }
         if frees_slot {
-            self.free_slots.push_back(old.service.frontend.slot);
+            self.free_slots.push_back(slot);
+            (self.outcomes.iter()).try_for_each(|maps| maps.forget_rejections(slot))?;
         }
         self.remove_backends(key, old)
     }
