@@ -79,6 +79,7 @@ pub fn find(choice: &Choice) -> Option<Shared<Frontend>> {
 }
 
 /// A Service chooses its addresses, but cannot take what the node has there; nor can localhost's.
+/// An address that only a route gives is a cloud's load balancer, whose port 22 is not the node's.
 #[inline(never)]
 pub fn is_the_hosts<H: Hook>(hook: H, packet: &Packet, choice: &Choice) -> bool {
     if is_at_address(choice) {

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
 };
 
 use anyhow::{Context, Result};
@@ -214,13 +214,19 @@ impl Maps {
     pub(crate) fn key_of(&self, request: &Tuple) -> Result<PortKey> {
         let key = PortKey::of_request(request);
         let is_at_address = self.port(key)?.is_some()
-            && (self.services.get(&key.service)?.is_none()
-                || self.addresses.get(&request.destination)?.is_none());
+            && !(self.services.get(&key.service)?.is_some()
+                && self.is_of_host(&request.destination)?);
         Ok(if is_at_address {
             key
         } else {
             key.service.into()
         })
+    }
+
+    /// Whether the host has the address, by a device or a route.
+    pub(crate) fn is_of_host(&self, address: &Address) -> Result<bool> {
+        let by_route = PrefixKey::new(SCOPE_LOCAL, address, Ipv6Addr::BITS);
+        Ok(self.addresses.get(address)?.is_some() || self.prefixes.get(&by_route)?.is_some())
     }
 
     pub(crate) fn guard(&self, key: PortKey) -> Result<Option<Guard>> {

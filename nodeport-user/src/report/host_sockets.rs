@@ -12,7 +12,7 @@ use crate::{
 pub(crate) fn scan(maps: &Maps) -> Result<Vec<PortProblem>> {
     let mut claims = Vec::new();
     for (key, entry) in maps.ports_at_addresses()? {
-        if maps.addresses.get(&key.stored().address)?.is_some() {
+        if maps.is_of_host(&key.stored().address)? {
             claims.push((key, entry));
         }
     }
@@ -34,6 +34,9 @@ pub(crate) fn scan(maps: &Maps) -> Result<Vec<PortProblem>> {
                 "the node port of {} has",
                 from_field(&node_port.owner.service)
             )
+        } else if maps.addresses.get(&key.stored().address)?.is_none() {
+            // Only a route gives it, so the programs keep nothing else there for the host.
+            continue;
         } else if let Some(listener) = listener {
             // A pod of the host's network that is the Service's own gets its clients this way.
             let set = ports::read_whole(maps, key)?

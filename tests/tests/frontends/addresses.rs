@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::support::*;
 
 cases!([tc, xdp, stack, bridged = Setup::xdp().on(PodNetwork::Bridged), #[ignore = "cargo xtask test --long"] iptables, nftables]: as_under_kube_proxy);
-cases!([tc, xdp, stack]: flows_outlast_the_agent_and_the_flag, a_dead_backend_is_passed_over);
+cases!([tc, xdp, stack]: flows_outlast_the_agent_and_the_flag, only_connections_outlast_their_address, a_dead_backend_is_passed_over);
 
 /// One story, since a control plane takes seconds to start.
 fn as_under_kube_proxy(setup: Setup) -> Result<()> {
@@ -236,6 +236,50 @@ fn flows_outlast_the_agent_and_the_flag(setup: Setup) -> Result<()> {
     ensure!(rig.agent.list()?.iter().all(|row| row.address.is_none()));
     open.iter_mut()
         .try_for_each(|flows| all_answer(&mut flows[..2]))
+}
+
+fn only_connections_outlast_their_address(setup: Setup) -> Result<()> {
+    let (rig, address) = (serving_all(setup)?, BALANCED.host(1));
+    let service = fresh(&rig).pods([rig.remote_pod()]);
+    let call = Call::at(&rig, address, service.own_port);
+    rig.cluster()
+        .apply(&service.clone().load_balancer(address))?;
+    call.reaches(rig.remote_pod())?;
+    let mut connections = call.open()?;
+    rig.cluster().apply(&service)?;
+    for mut flow in connections.split_off(2) {
+        eventually("a UDP flow ends", || {
+            ensure!(flow.ask_briefly()?.pod().is_none());
+            Ok(())
+        })?;
+    }
+    all_answer(&mut connections)
+}
+
+#[test]
+fn each_kind_is_served_only_when_it_is_listed() -> Result<()> {
+    let (rig, [balanced, external]) = (
+        prepare(Setup::tc())?,
+        [1, 2].map(|number| BALANCED.host(number)),
+    );
+    let (node, pod) = (rig.node(), rig.remote_pod());
+    let service = fresh(&rig).load_balancer(balanced).external_ips(external);
+    rig.cluster().apply(&service.clone().pods([pod]))?;
+    give(node, balanced).and(give(node, external))?;
+    let calls = [
+        ("load-balancers", Call::at(&rig, balanced, service.own_port)),
+        ("external-ips", Call::at(&rig, external, service.own_port)),
+        ("node-ports", Call::node_port(&rig, &service)),
+    ];
+    for (served, call) in calls {
+        rig.agent.start(&["--serve", served])?;
+        call.reaches(pod)?;
+        for (_, other) in calls.iter().filter(|(kind, _)| *kind != served) {
+            other.comes_to_be_refused()?;
+        }
+        rig.agent.stop()?;
+    }
+    Ok(())
 }
 
 fn a_dead_backend_is_passed_over(setup: Setup) -> Result<()> {

@@ -1,7 +1,11 @@
 //! Who gets an address and port that two want, and how the other hears of it.
 
 use anyhow::{Result, ensure};
-use nodeport_lab::{network::BALANCED, rig::Rig, *};
+use nodeport_lab::{
+    network::{BALANCED, UPLINK},
+    rig::Rig,
+    *,
+};
 
 use crate::support::*;
 
@@ -93,4 +97,30 @@ fn the_nodes_own_ports_stay_its_own(rig: &Rig) -> Result<()> {
     let target = at_node(ssh.own_port).target(Family::V4);
     rig.ask(&format!("explain {target}"))?
         .expect(1, &["listens on the port"])
+}
+
+#[test]
+fn an_address_that_only_a_route_gives_is_the_load_balancers_but_for_node_ports() -> Result<()> {
+    let (rig, address) = (serving_all(Setup::tc())?, BALANCED.host(1));
+    let (node, pod) = (rig.node(), rig.remote_pod());
+    for ip in address.both() {
+        (node.namespace).ip(&format!("route add local {ip} dev {UPLINK}"))?;
+    }
+    Call::at(&rig, address, Rig::LOCAL_PORT).reaches(rig.local_pod())?;
+    let _ssh = node.serve(22)?;
+    for port in [Rig::LOCAL_PORT, 22] {
+        let service = fresh(&rig).own_port(port).load_balancer(address);
+        rig.cluster().apply(&service.pods([pod]))?;
+    }
+    Call::at(&rig, address, 22).reaches(pod)?;
+    Call::at(&rig, node.addresses, 22).reaches(node)?;
+    Call::at(&rig, address, Rig::LOCAL_PORT).reaches(rig.local_pod())?;
+
+    rig.wait_for_findings(&["host-socket"])?;
+    let found = rig.agent.findings("host-socket")?;
+    let is_of_node_port = |message: &String| message.contains("the node port of");
+    ensure!(found.iter().all(is_of_node_port), "{found:?}");
+    let flows = rig.ask(&format!("flows --port {} -o json", Rig::LOCAL_PORT))?;
+    ensure!(flows.json()[0]["frontend"] == "node-port", "{flows:?}");
+    Ok(())
 }

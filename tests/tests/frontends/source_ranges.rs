@@ -111,7 +111,7 @@ fn kube_proxy_never_gets_the_others(setup: Setup) -> Result<()> {
 
     rig.ask("bypass on")?.expect(0, &[])?;
     is_closed()?;
-    fragments_hide_no_port(&rig, call)?;
+    no_packet_hides_its_port(&rig, call)?;
     rig.ask("bypass off")?.expect(0, &[])?;
     rig.agent.kill();
     eventually("the maps are stale", || {
@@ -126,8 +126,8 @@ fn kube_proxy_never_gets_the_others(setup: Setup) -> Result<()> {
     call.reaches(pod).map(drop)
 }
 
-/// The host reassembles them for kube-proxy's rules, so a SYN that got through would be answered.
-fn fragments_hide_no_port(rig: &Rig, call: Call) -> Result<()> {
+/// The host finds the port for kube-proxy's rules, so a SYN that got through would be answered.
+fn no_packet_hides_its_port(rig: &Rig, call: Call) -> Result<()> {
     let (wire, backend) = (
         Tap::facing(rig, rig.node())?,
         Tap::on_pod(rig, rig.remote_pod())?,
@@ -141,6 +141,12 @@ fn fragments_hide_no_port(rig: &Rig, call: Call) -> Result<()> {
                 .try_for_each(|part| wire.send_frame(&wire.frame(part)))
         })?;
     }
+    for (headers, reason) in [(12, Reason::HiddenPort), (2, Reason::SourceRange)] {
+        let source = rig.client.addresses.socket(Family::V6, fresh_source_port());
+        let syn = Packet::new(Protocol::Tcp, source, call.target(Family::V6)).carrying(&[0; 64]);
+        let padded = (0..headers).fold(syn.bytes(), |packet, _| with_empty_options(packet));
+        rig.counting(reason, 1, || wire.send_frame(&wire.frame(&padded)))?;
+    }
     call.is_dropped()?;
     let arrived = backend.drain()?;
     ensure!(
@@ -148,6 +154,16 @@ fn fragments_hide_no_port(rig: &Rig, call: Call) -> Result<()> {
         "{arrived:?}"
     );
     Ok(())
+}
+
+/// Puts a header of destination options, which holds only padding, first in an IPv6 packet.
+fn with_empty_options(mut packet: Vec<u8>) -> Vec<u8> {
+    const DESTINATION_OPTIONS: u8 = 60;
+    let next = std::mem::replace(&mut packet[6], DESTINATION_OPTIONS);
+    packet.splice(40..40, [next, 0, 1, 4, 0, 0, 0, 0]);
+    let length = packet.len() as u16 - 40;
+    packet[4..6].copy_from_slice(&length.to_be_bytes());
+    packet
 }
 
 #[test]

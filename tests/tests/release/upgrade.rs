@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use nodeport_lab::{
+    network::BALANCED,
     rig::{Path, Rig},
     *,
 };
@@ -78,6 +79,55 @@ fn no_flow_of_the_release_is_lost(mode: Mode) -> Result<()> {
             agent.stand_by(&released, &[])?.succeed(&agent)?;
             nothing_has_moved()
         })
+    })
+}
+
+/// The release knows nothing of the slots and bits that ports at addresses hold, and reuses them.
+#[test]
+fn addresses_come_back_after_a_roll_back() -> Result<()> {
+    let rig = Setup::tc().prepare()?;
+    rig.announce()?;
+    let (released, current) = (tools::released_nodeport()?, tools::nodeport()?);
+    let agent = rig.agent_for(rig.node(), rig.mode);
+    let [kept, deleted] = [1, 2].map(|number| {
+        Service::new(&format!("balanced-{number}"), rig.fresh_node_port())
+            .load_balancer(BALANCED.host(number))
+    });
+    let at_address = |number| {
+        let paths = rig.paths(&Protocol::ALL).into_iter();
+        paths.map(move |path| path.at(BALANCED.host(number)).port(80))
+    };
+    for service in [&kept, &deleted] {
+        rig.cluster()
+            .apply(&service.clone().pods([rig.remote_pod()]))?;
+    }
+    agent.start(&[Agent::SERVE_ALL])?;
+    (at_address(1).filter(|path| !path.is_local)).try_for_each(Path::wait)?;
+
+    agent.stand_by(&released, &[])?.succeed(&agent)?;
+    rig.cluster().delete(&deleted)?;
+    rig.cluster().apply(&kept.pods([rig.local_pod()]))?;
+    let newer_port = rig.fresh_node_port();
+    rig.cluster()
+        .apply(&Service::new("newer", newer_port).pods([rig.remote_pod()]))?;
+    let node_ports_work = || {
+        rig.each(&Protocol::ALL, |path| match path.is_local {
+            true => path.wait(),
+            false => path.wait().and(path.port(newer_port).wait()),
+        })
+    };
+    node_ports_work()?;
+
+    agent
+        .stand_by(&current, &[Agent::SERVE_ALL])?
+        .succeed(&agent)?;
+    (at_address(1).filter(|path| path.is_local)).try_for_each(Path::wait)?;
+    node_ports_work()?;
+    eventually("only the address that is left is served", || {
+        let addresses = agent.list()?.into_iter().filter_map(|row| row.address);
+        let ips: BTreeSet<_> = addresses.map(|address| address.ip()).collect();
+        ensure!(ips == BALANCED.host(1).both().into(), "{ips:?}");
+        Ok(())
     })
 }
 

@@ -254,11 +254,7 @@ impl StaleFlows {
                 if is_stale
                     && (entry.is_on_host_route
                         || self.maps.key_of(&entry.original)?.address.is_some()
-                        || self
-                            .maps
-                            .addresses
-                            .get(&entry.original.destination)?
-                            .is_some())
+                        || self.maps.is_of_host(&entry.original.destination)?)
                 {
                     self.conntrack()?.delete(&entry)?;
                 }

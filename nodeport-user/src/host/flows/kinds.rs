@@ -64,7 +64,7 @@ impl<'a> Kinds<'a> {
         let kind = match maps.port(key)? {
             Some(entry) => kind_name(entry.traits),
             None if maps.released.get(&key.service)?.is_some()
-                || maps.addresses.get(&request.destination)?.is_some() =>
+                || maps.is_of_host(&request.destination)? =>
             {
                 kind_name(None)
             }
