@@ -45,7 +45,8 @@ pub fn nodeport_xdp_1(context: XdpContext) -> u32 {
 
 #[classifier]
 pub fn nodeport_in(context: TcContext) -> i32 {
-    pipeline::process(Tc::<false, ETHERNET>::new(&context))
+    let hook = Tc::<false, ETHERNET>::new(&context);
+    nat::reroute::finish(hook).unwrap_or_else(|| pipeline::process(hook))
 }
 
 #[classifier]

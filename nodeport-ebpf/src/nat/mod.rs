@@ -6,6 +6,7 @@ pub mod detour;
 mod encapsulate;
 mod icmp;
 mod plain;
+pub mod reroute;
 mod rewrite;
 pub mod sample;
 mod sctp;

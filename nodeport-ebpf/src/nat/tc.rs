@@ -2,7 +2,7 @@
 
 use nodeport_common::{Flow, PacketKind, Protocol, Route, Transmit, Verdict};
 
-use super::{Translate, icmp, plain, rewrite, sctp, stamp, tag, tc_tunnel};
+use super::{Translate, icmp, plain, reroute, rewrite, sctp, stamp, tag, tc_tunnel};
 use crate::{
     hook::{
         Hook,
@@ -59,7 +59,10 @@ impl<const EGRESS: bool, const LINK_HEADER: u32> Translate for Tc<EGRESS, LINK_H
                 underlay => return (Verdict::Redirected, skb::redirect(underlay)),
             }
         }
-        (Verdict::Redirected, redirect(skb, packet, flow, gateway))
+        (
+            Verdict::Redirected,
+            redirect::<Self>(skb, packet, flow, gateway),
+        )
     }
 }
 
@@ -118,7 +121,7 @@ fn write_each_field(skb: Skb, packet: &Packet, flow: &Flow, network_offset: u32)
 }
 
 #[inline(always)]
-fn redirect(skb: Skb, packet: &Packet, flow: &Flow, gateway: &Gateway) -> i32 {
+fn redirect<H: Hook>(skb: Skb, packet: &Packet, flow: &Flow, gateway: &Gateway) -> i32 {
     let ifindex = flow.hop.ifindex;
     match flow.hop.transmit {
         // A packet that has waited for its neighbour goes by the route that it carries, and this
@@ -126,7 +129,7 @@ fn redirect(skb: Skb, packet: &Packet, flow: &Flow, gateway: &Gateway) -> i32 {
         Transmit::Neighbour
             if matches!(flow.route, Route::Loopback) && hop::is_unresolved(&flow.hop) =>
         {
-            skb::redirect_by_route(ifindex)
+            reroute::begin::<H>(skb, packet, ifindex)
         }
         Transmit::Neighbour => {
             hop::note_probe(&flow.hop, packet.now);
@@ -136,9 +139,9 @@ fn redirect(skb: Skb, packet: &Packet, flow: &Flow, gateway: &Gateway) -> i32 {
         // Without a local route the stack would take this host's own address for a martian source.
         Transmit::Host => {
             skb.address_to_this_host();
-            skb::redirect_by_route(ifindex)
+            reroute::begin::<H>(skb, packet, ifindex)
         }
-        Transmit::Bare if flow.hop.needs_route => skb::redirect_by_route(ifindex),
+        Transmit::Bare if flow.hop.needs_route => reroute::begin::<H>(skb, packet, ifindex),
         _ => skb::redirect(ifindex),
     }
 }
