@@ -185,6 +185,9 @@ impl Setup {
     }
 }
 
+/// Each holds its maps, and a guest has little memory.
+const MOST_IDLE: usize = 6;
+
 static IDLE: Mutex<Vec<(Setup, Rig)>> = Mutex::new(Vec::new());
 
 /// The sole use of a shared rig.
@@ -200,8 +203,11 @@ impl Deref for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Ok(mut idle) = IDLE.lock() {
-            idle.extend(self.0.take());
-        }
+        let Ok(mut idle) = IDLE.lock() else { return };
+        idle.extend(self.0.take());
+        let longest_idle = (idle.len() > MOST_IDLE).then(|| idle.remove(0));
+        // Ending a rig takes a while, which others need not wait for.
+        drop(idle);
+        drop(longest_idle);
     }
 }

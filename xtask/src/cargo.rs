@@ -134,9 +134,13 @@ impl Profile {
 
     /// The binary to try out, unless `NODEPORT_BIN` names one.
     pub fn nodeport(self) -> Result<PathBuf> {
-        match env::var_os("NODEPORT_BIN") {
-            Some(chosen) => Ok(path::absolute(chosen)?),
-            None => self.binary("nodeport"),
-        }
+        chosen_binary_or(|| self.binary("nodeport"))
+    }
+}
+
+pub fn chosen_binary_or(build: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+    match env::var_os("NODEPORT_BIN") {
+        Some(chosen) => Ok(path::absolute(chosen)?),
+        None => build(),
     }
 }

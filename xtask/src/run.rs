@@ -11,13 +11,13 @@ use crate::{
 };
 
 pub fn demo(network: Option<Cni>) -> Result<()> {
-    let nodeport = setup::lab_during(|| Profile::Unoptimised.nodeport())?;
+    let nodeport = setup::during(setup::lab, || Profile::Unoptimised.nodeport())?;
     hand_over(task_in_lab("demo", &nodeport)?.args(network.map(|cni| cni.to_string())))
 }
 
 /// Passes on this process's own options.
 pub fn soak() -> Result<()> {
-    let nodeport = setup::lab_during(|| Profile::Release.nodeport())?;
+    let nodeport = setup::during(setup::lab, || Profile::Release.nodeport())?;
     hand_over(task_in_lab("soak-as-root", &nodeport)?.args(env::args_os().skip(2)))
 }
 

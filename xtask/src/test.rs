@@ -1,11 +1,11 @@
 //! `cargo xtask test`: lints, then the tests on this kernel, under kubelets and on guest kernels.
 
-use std::{env, path::Path, process::Stdio, thread};
+use std::{path::Path, process::Stdio, thread};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    cargo::{self, Artifacts},
+    cargo::{self, Artifacts, chosen_binary_or},
     deploy,
     guest::{self, Selection, Suite, wire},
     process::{Run, step},
@@ -19,6 +19,8 @@ use crate::{
 
 /// The integration tests that run in guests. `kernel` runs nowhere else.
 const GUEST_TESTS: &[&str] = &["kernel", "packets"];
+/// Those that `--wire` runs there in their place.
+const WIRE_TESTS: &[&str] = &["frontends", "wire"];
 const FIRST_TO_TEST_RUN_ON_A_DEVICE: (u32, u32) = (5, 16);
 
 /// Each may have an API server of its own.
@@ -65,15 +67,22 @@ pub fn run(options: &Options) -> Result<()> {
     let everything = filter.is_none();
 
     setup::bpf_toolchain()?;
-    setup::tests()?;
-    if everything {
-        setup::guests(Series::USUAL)?;
-        quick_lints()?;
-    }
-    step("Building the tests");
-    let nodeport = Artifacts::build(&guest_selection())?.binary("nodeport")?;
-    setup::release::provide()?;
-    cargo::command("test").arg("--no-run").run()?;
+    let prepare = || {
+        setup::tests()?;
+        if everything {
+            quick_lints()?;
+            setup::shipping::kubelets()?;
+            setup::guests(Series::USUAL)?;
+        }
+        Ok(())
+    };
+    let nodeport = setup::during(prepare, || {
+        step("Building the tests");
+        let nodeport = Artifacts::build(&with_binary(GUEST_TESTS))?.binary("nodeport")?;
+        setup::release::provide()?;
+        cargo::command("test").arg("--no-run").run()?;
+        Ok(nodeport)
+    })?;
     thread::scope(|scope| {
         let linting = everything.then(|| scope.spawn(clippy_in_spare_time));
         test_on_host(&nodeport, filter)?;
@@ -105,25 +114,27 @@ fn suite_for(kernel: &Kernel, options: &Options) -> Result<Suite> {
     if options.wire.wire {
         ensure!(kernel.arch.is_native(), "--wire needs an x86-64 guest");
         setup::lab()?;
-        let built = Artifacts::build(&["--test=wire", "--bin=nodeport"])?;
-        let test = built.integration_test("wire")?;
+        let built = Artifacts::build(&with_binary(WIRE_TESTS))?;
+        let tests = WIRE_TESTS.iter().map(|name| built.integration_test(name));
+        let tests: Vec<_> = tests.collect::<Result<_>>()?;
+        let chosen = wire::choose(&tests, kernel, filter, options.wire.sample)?;
         return Ok(Suite {
-            nodeport: built.binary("nodeport")?,
-            selection: Selection::Wire(wire::choose(&test, kernel, filter, options.wire.sample)?),
-            tests: vec![test],
+            nodeport: chosen_binary_or(|| built.binary("nodeport"))?,
+            selection: Selection::Wire(chosen),
+            tests,
         });
     }
     let (nodeport, built) = if kernel.arch.is_native() {
-        let built = Artifacts::build(&guest_selection())?;
-        (built.binary("nodeport")?, built)
+        let built = Artifacts::build(&with_binary(GUEST_TESTS))?;
+        (chosen_binary_or(|| built.binary("nodeport"))?, built)
     } else {
         let tests = GUEST_TESTS.iter().flat_map(|name| ["--test", name]);
         let selection: Vec<_> = tests.chain(["--package=nodeport-lab"]).collect();
         let built = Artifacts::of_command(cargo::cross_build(kernel.arch)?, &selection)?;
-        match env::var_os("NODEPORT_BIN") {
-            Some(chosen) => (chosen.into(), built),
-            None => (static_link::release(kernel.arch)?, built),
-        }
+        (
+            chosen_binary_or(|| static_link::release(kernel.arch))?,
+            built,
+        )
     };
     let mut names = GUEST_TESTS.to_vec();
     if kernel.version < FIRST_TO_TEST_RUN_ON_A_DEVICE {
@@ -141,10 +152,8 @@ fn suite_for(kernel: &Kernel, options: &Options) -> Result<Suite> {
     })
 }
 
-const KUBELET_SELECTION: &[&str] = &["--test", "kubelet", "--bin", "nodeport"];
-
-fn guest_selection() -> Vec<&'static str> {
-    let tests = GUEST_TESTS.iter().flat_map(|name| ["--test", name]);
+fn with_binary(tests: &[&'static str]) -> Vec<&'static str> {
+    let tests = tests.iter().flat_map(|name| ["--test", name]);
     tests.chain(["--bin", "nodeport"]).collect()
 }
 
@@ -175,8 +184,8 @@ fn clippy() -> Result<()> {
     // `--all-targets` leaves out the tests that only guests and kubelets run.
     for selection in [
         vec!["--all-targets"],
-        guest_selection(),
-        KUBELET_SELECTION.to_vec(),
+        with_binary(GUEST_TESTS),
+        with_binary(&["kubelet"]),
     ] {
         cargo::command("clippy")
             .args(selection)
@@ -203,7 +212,7 @@ fn test_under_kubelets(filter: Option<&str>) -> Result<()> {
     setup::bpf_toolchain()?;
     setup::shipping::kubelets()?;
     step("Testing under real kubelets");
-    let built = Artifacts::build(KUBELET_SELECTION)?;
+    let built = Artifacts::build(&with_binary(&["kubelet"]))?;
     let for_images = root::assignment("NODEPORT_STATIC_BIN", static_link::for_tests(&built)?);
     root::lab_command(for_images, &built.binary("nodeport")?)?
         .arg(built.integration_test("kubelet")?)

@@ -124,9 +124,10 @@ fn malformed_frames_are_never_rewritten(setup: Setup) -> Result<()> {
         }
         path.ask(&mut connection).map(drop)
     })?;
+    // Before Linux 6.6 the qdisc holds our hooks too, which the rig's next case needs.
     rig.node()
         .namespace
-        .run(&format!("tc qdisc del dev {UPLINK} clsact"))
+        .run(&format!("tc filter del dev {UPLINK} ingress pref 100"))
         .map(drop)
 }
 

@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    env,
     io::Read,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     ops::Range,
@@ -22,7 +23,6 @@ use nodeport_lab::{
 use socket2::{Domain, SockRef, Socket, Type};
 
 const OPEN: u32 = 50_000;
-const CHURN: u32 = 10 * OPEN;
 /// Few enough for the shortest queue on the way.
 const BATCH: u32 = 100;
 const TARGET_PORT: u16 = 9000;
@@ -91,10 +91,11 @@ fn none_fails(setup: Setup, family: Family) -> Result<()> {
 
 /// Real connections, one after another, which end by turns in a reset and in a FIN from each side.
 fn churn(rig: &Rig, target: SocketAddr, listener: &TcpListener) -> Result<()> {
+    let connections = env::var("CHURN_CONNECTIONS").map_or(Ok(10 * OPEN), |text| text.parse())?;
     let client = &rig.client.namespace;
     client.sysctl("ipv4/tcp_max_tw_buckets", "0")?;
     client.enter(|| {
-        (0..CHURN).try_for_each(|number| {
+        (0..connections).try_for_each(|number| {
             let converse = || -> Result<()> {
                 let near = Socket::new(Domain::for_address(target), Type::STREAM, None)?;
                 near.set_write_timeout(Some(PATIENCE))?;

@@ -29,13 +29,26 @@ stty -F "$OUTPUT" -opost
 # On Linux 5.10 the tests' own programs count against this, on top of every agent's maps.
 ulimit -l unlimited
 export NODEPORT_BIN=/sbin/nodeport NODEPORT_CACHE=/cache
-# Emulation is slow, and the host has run the full number.
-export PROPTEST_CASES=150
+# Emulation is slow, and the host has run the full numbers.
+export PROPTEST_CASES=150 CHURN_CONNECTIONS=20000
 verdict=passed
 for test in /tests/*; do
     echo "     Running ${test##*/} on Linux $(uname -r)"
     xargs -a /arguments "$test" --color never || verdict=failed
 done </dev/null >"$OUTPUT" 2>&1
+
+# A leaked reference keeps a namespace from ending, and the kernel ends them batch by batch.
+# This shell would run its own `ip`, which knows no namespaces.
+ends_a_namespace() {
+    /sbin/ip netns add last
+    /sbin/ip link add last type veth peer netns last
+    /sbin/ip netns delete last
+    timeout 60 sh -c 'while [ -e /sys/class/net/last ]; do sleep 0.1; done'
+}
+if ! ends_a_namespace || ! ends_a_namespace; then
+    echo "The tests left a namespace that cannot end" >"$OUTPUT"
+    verdict=failed
+fi
 
 echo $verdict >"$VERDICT"
 # Changing a port's settings waits until its output has left.

@@ -25,21 +25,20 @@ const PROGRAMS: &[&str] = &[
 
 const WIRE_PROGRAMS: &[&str] = &[
     "conntrack",
+    "etcd",
     "ip6tables",
     "ip6tables-restore",
     "ip6tables-save",
     "iptables",
     "iptables-restore",
     "iptables-save",
+    "kube-apiserver",
+    "kube-proxy",
+    "openssl",
     "ss",
 ];
 /// iptables loads its matches and targets from here.
 const XTABLES: &str = "/usr/lib/x86_64-linux-gnu/xtables";
-/// Large, so only for the wire tests of this module.
-const CLUSTER_PROGRAMS: (&str, &[&str]) = (
-    "kube_proxy::",
-    &["etcd", "kube-apiserver", "kube-proxy", "openssl"],
-);
 /// The wire tests write rules and policies of many kinds, so they get every module in these.
 const WIRE_MODULE_FOLDERS: &[&str] = &[
     "crypto",
@@ -107,9 +106,9 @@ pub fn build(kernel: &Kernel, suite: &Suite, scratch: &Path) -> Result<PathBuf> 
     let (arguments, further_modules) = match &suite.selection {
         Selection::Own(filter) => (format!("-- {filter}"), Vec::new()),
         Selection::Wire(names) => {
-            tree.add_wire_tools(names)?;
+            tree.add_wire_tools()?;
             (
-                format!("--nocapture --exact {}", names.join(" ")),
+                format!("--test-threads=1 --nocapture --exact {}", names.join(" ")),
                 wire_modules(kernel)?,
             )
         }
@@ -202,17 +201,12 @@ impl Tree {
         Ok(())
     }
 
-    fn add_wire_tools(&self, tests: &[String]) -> Result<()> {
+    fn add_wire_tools(&self) -> Result<()> {
         self.add_tools(WIRE_PROGRAMS)?;
         self.add_folder(Path::new(XTABLES), XTABLES)?;
         self.add_folder(&tools::cni_plugins()?, "cache/cni")?;
-        let (module, programs) = CLUSTER_PROGRAMS;
-        if tests.iter().any(|name| name.starts_with(module)) {
-            self.add_tools(programs)?;
-            let settings = Path::new("/usr/lib/ssl/openssl.cnf");
-            self.add_file(settings, settings)?;
-        }
-        Ok(())
+        let settings = Path::new("/usr/lib/ssl/openssl.cnf");
+        self.add_file(settings, settings).map(drop)
     }
 
     fn link_applets(&self) -> Result<()> {

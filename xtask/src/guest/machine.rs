@@ -15,10 +15,16 @@ const NICS: &str = "-netdev hubport,id=near,hubid=0 -device virtio-net-pci,netde
     -netdev hubport,id=far,hubid=0 -device virtio-net-pci,netdev=far,romfile=";
 const PORTS: &str =
     "-serial file:console -chardev stdio,id=output -chardev file,id=verdict,path=verdict";
-/// Hardening guards nothing here, and is slow to emulate. QEMU translates a program anew for each
-/// address that it is loaded at.
-const BOOT: &str =
-    "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 hardened_usercopy=off norandmaps";
+const BOOT: &str = concat!(
+    // A guest that is stuck shows where, and ends.
+    "loglevel=5 panic=-1 oops=panic softlockup_panic=1",
+    // Hardening guards nothing here, and is slow to emulate.
+    " mitigations=off init_on_alloc=0 hardened_usercopy=off",
+    // QEMU translates a program anew for each address that it is loaded at.
+    " norandmaps",
+    // On a busy machine the kernel would doubt this clock, and the others are slow to read.
+    " tsc=reliable",
+);
 
 /// It prints the tests' output, and writes the files `console` and `verdict` in its working folder.
 pub fn command(kernel: &Kernel, initramfs: &Path, limit: Duration) -> Result<Command> {
@@ -33,7 +39,8 @@ pub fn command(kernel: &Kernel, initramfs: &Path, limit: Duration) -> Result<Com
             "console=ttyAMA0 OUTPUT=/dev/ttyS0 VERDICT=/dev/ttyS1",
         ),
     };
-    let common = "-accel tcg -smp 2 -m 3G -nodefaults -no-reboot -display none";
+    // With a thread for each CPU, QEMU 7.2 may go on running code that the kernel has since patched.
+    let common = "-accel tcg,thread=single -smp 2 -m 6G -nodefaults -no-reboot -display none";
     let mut command = Command::new("timeout");
     command
         .args(["--foreground", &limit.as_secs().to_string()])

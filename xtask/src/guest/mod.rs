@@ -35,7 +35,7 @@ pub enum Selection {
     Wire(Vec<String>),
 }
 
-/// All at once, since one guest keeps little more than one core busy.
+/// All at once, since a guest keeps only one core busy.
 pub fn run_all(guests: &[(Suite, Kernel)]) -> Result<()> {
     thread::scope(|scope| {
         let running: Vec<_> = (guests.iter())

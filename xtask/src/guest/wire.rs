@@ -1,30 +1,36 @@
 //! Chooses the wire tests that a guest runs.
 
-use std::{path::Path, process::Command};
+use std::{path::PathBuf, process::Command};
 
 use anyhow::{Result, ensure};
 
 use crate::{process::Run, setup::kernel::Kernel};
 
-/// Part of a test's name, the first kernel that can run it, and what it needs.
-const NEEDS: &[(&str, (u32, u32), &str)] = &[
-    ("_tcx_", (6, 6), "TCX"),
+/// Parts of a test's name, the first kernel that can run it, and what it needs.
+const NEEDS: &[(&[&str], (u32, u32), &str)] = &[
+    (&["_tcx_"], (6, 6), "TCX"),
     (
-        "filter_that_came_later",
+        &["filter_that_came_later"],
         (6, 6),
         "staying ahead of a later filter",
     ),
     (
-        "jumbo_frames_go_by_xdp",
+        &["jumbo_frames_go_by_xdp"],
         (5, 18),
         "XDP on frames of several buffers",
+    ),
+    (&["nftables"], (5, 13), "kube-proxy's nftables mode"),
+    (
+        &["tunnels::", "::tc"],
+        (5, 13),
+        "adding VXLAN headers at TC",
     ),
 ];
 
 #[derive(clap::Args)]
 #[group(id = "wire_options")]
 pub struct Options {
-    /// In the guests, run the wire tests in place of their own; the filter may be a list with commas
+    /// In the guests, run the wire tests and the frontends' in place of their own; the filter may be a list with commas
     #[arg(long, requires = "kernel")]
     pub wire: bool,
     /// With --wire, run one variant of each case; another N picks other variants
@@ -34,22 +40,26 @@ pub struct Options {
 
 /// Says which tests the kernel cannot run, and returns the others.
 pub fn choose(
-    executable: &Path,
+    executables: &[PathBuf],
     kernel: &Kernel,
     filter: Option<&str>,
     sample: Option<usize>,
 ) -> Result<Vec<String>> {
-    let listing = Command::new(executable)
-        .args(["--list", "--format=terse", "--"])
-        .args(filter.into_iter().flat_map(|list| list.split(',')))
-        .read()?;
-    let listed = listing
-        .lines()
+    let list = |executable| {
+        Command::new(executable)
+            .args(["--list", "--format=terse", "--"])
+            .args(filter.into_iter().flat_map(|list| list.split(',')))
+            .read()
+    };
+    let listings: Vec<_> = executables.iter().map(list).collect::<Result<_>>()?;
+    let listed = listings
+        .iter()
+        .flat_map(|listing| listing.lines())
         .filter_map(|line| line.strip_suffix(": test"));
     let mut possible = Vec::new();
     for name in listed {
-        let mut needs = NEEDS.iter();
-        match needs.find(|(part, first, _)| name.contains(part) && kernel.version < *first) {
+        let mut lacks = NEEDS.iter().filter(|(_, first, _)| kernel.version < *first);
+        match lacks.find(|(parts, ..)| parts.iter().all(|part| name.contains(part))) {
             Some((_, (major, minor), need)) => println!(
                 "[{}] NOT RUN {name}: {need} needs Linux {major}.{minor}",
                 kernel.release

@@ -88,10 +88,13 @@ pub fn tests() -> Result<()> {
     shipping::helm()
 }
 
-/// Installs the lab while `build` runs, since the one waits for downloads and the other for the CPUs.
-pub fn lab_during<T>(build: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Installs while `build` runs, since the one waits for downloads and the other for the CPUs.
+pub fn during<T>(
+    install: impl FnOnce() -> Result<()> + Send,
+    build: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     thread::scope(|scope| {
-        let installing = scope.spawn(lab);
+        let installing = scope.spawn(install);
         let built = build();
         let installed = installing.join();
         installed.unwrap_or_else(|cause| panic::resume_unwind(cause))?;
