@@ -99,9 +99,9 @@ impl Offloader {
     fn answer(&mut self, key: &Tuple) -> Result<()> {
         match self.offload_maps.offloads.get(key)? {
             Some(request) if request.closed => self.close(key, &request),
-            Some(request) if key.protocol == Protocol::TCP => self.upkeep.doubt(key, &request),
-            None if self.entries + 2 <= self.capacity() => self.offload(key),
-            _ => Ok(()),
+            Some(_) if key.protocol == Protocol::TCP => self.upkeep.doubt(key),
+            Some(_) => Ok(()),
+            None => self.offload(key),
         }
     }
 
@@ -110,6 +110,13 @@ impl Offloader {
         let Some(record) = self.host_maps.host_flows.get(key)? else {
             return Ok(());
         };
+        // The message was of a reset, and a review has ended the offload since.
+        if key.protocol == Protocol::TCP && record.is_closed() {
+            return self.upkeep.doubt(key);
+        }
+        if self.entries + 2 > self.capacity() {
+            return Ok(());
+        }
         let entry = match self.maps.addresses.get(&record.backend.address)? {
             // The node itself is the backend.
             Some(_) => None,
@@ -231,6 +238,10 @@ impl Offloader {
                 },
             );
             return Ok(());
+        }
+        // A reset may have come since the review read the entry.
+        if (self.offload_maps.offloads.get(key)?).is_some_and(|latest| latest.closed) {
+            return self.close(key, request);
         }
         self.remove(key, request)?;
         self.upkeep.end(key, request)

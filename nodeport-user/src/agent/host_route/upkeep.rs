@@ -98,9 +98,10 @@ impl Upkeep {
     }
 
     /// After a reset that may not be genuine, conntrack gives a connection minutes to speak again.
-    pub(crate) fn doubt(&mut self, key: &Tuple, request: &Flow) -> Result<()> {
+    pub(crate) fn doubt(&mut self, key: &Tuple) -> Result<()> {
         if self.was_reset(key)?
-            && let Some(entry) = self.entry(key, request)?
+            && let Some(entry) = self.conntrack()?.find(key)?
+            && entry.is_on_host_route
         {
             self.read_timeouts();
             let timeout = Some(self.unacknowledged).filter(|&timeout| timeout < entry.time_left);
