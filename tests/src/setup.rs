@@ -185,8 +185,8 @@ impl Setup {
     }
 }
 
-/// Each holds its maps, and a guest has little memory.
-const MOST_IDLE: usize = 6;
+/// Each holds its maps, and its agent goes on looking round. A guest has little memory or time for that.
+const MOST_IDLE: usize = 4;
 
 static IDLE: Mutex<Vec<(Setup, Rig)>> = Mutex::new(Vec::new());
 

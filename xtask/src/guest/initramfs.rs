@@ -108,7 +108,7 @@ pub fn build(kernel: &Kernel, suite: &Suite, scratch: &Path) -> Result<PathBuf> 
         Selection::Wire(names) => {
             tree.add_wire_tools()?;
             (
-                format!("--test-threads=1 --nocapture --exact {}", names.join(" ")),
+                format!("--nocapture --exact {}", names.join(" ")),
                 wire_modules(kernel)?,
             )
         }

@@ -26,8 +26,19 @@ const BOOT: &str = concat!(
     " tsc=reliable",
 );
 
+pub enum Threads {
+    One,
+    /// Quicker, but QEMU 7.2 may then lock up, rarely, on code that the kernel has patched.
+    OneForEachCpu,
+}
+
 /// It prints the tests' output, and writes the files `console` and `verdict` in its working folder.
-pub fn command(kernel: &Kernel, initramfs: &Path, limit: Duration) -> Result<Command> {
+pub fn command(
+    kernel: &Kernel,
+    initramfs: &Path,
+    limit: Duration,
+    threads: Threads,
+) -> Result<Command> {
     // The newest processors' features, such as five-level paging, only slow the emulation down.
     let (board, devices) = match kernel.arch {
         Arch::X86_64 => (
@@ -39,13 +50,20 @@ pub fn command(kernel: &Kernel, initramfs: &Path, limit: Duration) -> Result<Com
             "console=ttyAMA0 OUTPUT=/dev/ttyS0 VERDICT=/dev/ttyS1",
         ),
     };
-    // With a thread for each CPU, QEMU 7.2 may go on running code that the kernel has since patched.
-    let common = "-accel tcg,thread=single -smp 2 -m 6G -nodefaults -no-reboot -display none";
+    let accelerator = match threads {
+        Threads::One => "-accel tcg,thread=single",
+        Threads::OneForEachCpu => "-accel tcg,thread=multi",
+    };
+    let common = "-smp 2 -m 6G -nodefaults -no-reboot -display none";
     let mut command = Command::new("timeout");
     command
         .args(["--foreground", &limit.as_secs().to_string()])
         .arg(tools::require(&qemu::program(kernel.arch))?)
-        .args([common, PORTS, board, NICS].join(" ").split_whitespace())
+        .args(
+            [accelerator, common, PORTS, board, NICS]
+                .join(" ")
+                .split_whitespace(),
+        )
         .args(["-append", &format!("{BOOT} {devices}")])
         .arg("-kernel")
         .arg(std::path::absolute(kernel.image())?)

@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
+use self::machine::Threads;
 use crate::{process::step, setup::kernel::Kernel};
 
 /// These end a guest that hangs. Emulation on a busy machine is slow, so they are generous.
@@ -35,7 +36,7 @@ pub enum Selection {
     Wire(Vec<String>),
 }
 
-/// All at once, since a guest keeps only one core busy.
+/// All at once, since a guest's own tests keep only one core busy.
 pub fn run_all(guests: &[(Suite, Kernel)]) -> Result<()> {
     thread::scope(|scope| {
         let running: Vec<_> = (guests.iter())
@@ -50,11 +51,15 @@ fn run(kernel: &Kernel, suite: &Suite) -> Result<()> {
     step(format!("Testing on Linux {} in QEMU", kernel.release));
     let scratch = tempfile::tempdir()?;
     let archive = initramfs::build(kernel, suite, scratch.path())?;
-    let limit = match &suite.selection {
-        Selection::Own(_) => TIME_LIMIT,
-        Selection::Wire(names) => TIME_LIMIT + FURTHER_TIME_FOR_EACH_WIRE_TEST * names.len() as u32,
+    let (limit, threads) = match &suite.selection {
+        Selection::Own(_) => (TIME_LIMIT, Threads::One),
+        // On one thread an API server does not start in time.
+        Selection::Wire(names) => (
+            TIME_LIMIT + FURTHER_TIME_FOR_EACH_WIRE_TEST * names.len() as u32,
+            Threads::OneForEachCpu,
+        ),
     };
-    let mut qemu = machine::command(kernel, &archive, limit)?
+    let mut qemu = machine::command(kernel, &archive, limit, threads)?
         .current_dir(&scratch)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
