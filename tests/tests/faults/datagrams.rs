@@ -23,11 +23,9 @@ use crate::{
 const TARGET_PORT: u16 = 9000;
 const BURST: u32 = 140_000;
 
-cases!([tc, xdp]:
+cases!([#[ignore = "cargo xtask test --long"] tc, xdp]:
     no_answer_reaches_another_client_on_the_direct_route,
     slow_answers_and_quiet_senders_outlast_the_flood_of_another_service,
-);
-cases!([#[ignore = "cargo xtask test --long"] tc, xdp]:
     clients_that_ask_twice_are_no_streams,
 );
 

@@ -22,6 +22,7 @@ fn none_is_harmed_by_tc_beside_iptables() -> Result<()> {
 }
 
 #[test]
+#[ignore = "cargo xtask test --long"]
 fn none_is_harmed_by_xdp_beside_nftables() -> Result<()> {
     none_is_harmed(Mode::Xdp, ProxyMode::Nftables, "auto")
 }

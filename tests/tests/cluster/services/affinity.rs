@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::harness::{Case, over_both};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     a_client_sticks_only_to_an_endpoint_that_is_still_selected,
     affinity_is_renewed_by_each_flow_and_then_expires,
 );

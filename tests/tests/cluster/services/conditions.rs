@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::{Case, over_both};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     nil_conditions_mean_ready_serving_and_not_terminating,
     terminating_endpoints_serve_only_when_none_is_ready,
     each_policy_falls_back_by_itself,

@@ -5,7 +5,7 @@ use nodeport_lab::{Family, Protocol, cases};
 
 use crate::harness::{Case, Route, over_both};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     only_its_own_family_and_protocol_are_served,
     another_proxys_service_is_left_alone,
     type_edits_apply,

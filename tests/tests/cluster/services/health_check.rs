@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Case, Dataplane, over_tcp};
 
-cases!([tc, xdp, iptables, nftables] by over_tcp:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_tcp:
     the_health_check_counts_ready_local_endpoints,
 );
 cases!([tc, xdp]: a_health_check_port_that_is_held_is_retried);

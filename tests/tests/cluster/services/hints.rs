@@ -5,7 +5,7 @@ use nodeport_lab::{Endpoint, Service, cases};
 
 use crate::harness::{Case, over_both};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     zone_hints_choose_for_each_node,
     node_hints_come_before_zone_hints,
     hints_apply_only_when_complete_and_matching,

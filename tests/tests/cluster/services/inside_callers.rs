@@ -5,11 +5,11 @@ use nodeport_lab::cases;
 
 use crate::harness::{Case, over_a_bridge, over_both};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     the_node_and_its_pods_reach_every_backend,
     the_node_and_its_pods_are_exempt_from_the_local_policy,
 );
-cases!([tc, xdp, iptables, nftables] by over_a_bridge:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_a_bridge:
     a_bridge_changes_nothing_for_any_caller,
 );
 

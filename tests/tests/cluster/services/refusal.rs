@@ -7,7 +7,7 @@ use nodeport_lab::{Family, Mode, Protocol, cases};
 
 use crate::harness::{Case, in_own_lab, over_both, without_api_server};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     no_usable_endpoint_means_refused_even_with_a_host_listener,
 );
 cases!([tc, xdp]: icmp_refusals_are_rate_limited);

@@ -5,15 +5,15 @@ use nodeport_lab::{Answer, Connection, Outcome, Pod, Protocol, cases, eventually
 
 use crate::harness::{Case, over_both, over_tcp, over_udp};
 
-cases!([tc, xdp, iptables, nftables] by over_tcp:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_tcp:
     connections_outlive_their_endpoint_and_their_service,
 );
-cases!([tc, xdp, iptables, nftables] by over_udp:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_udp:
     a_flow_moves_once_its_backend_stops_serving,
     a_flow_follows_its_target_port,
     only_we_stop_the_flows_of_a_deleted_service,
 );
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     a_reused_port_never_reaches_the_old_owner,
 );
 

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::{Case, over_both};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     slices_are_merged,
     ports_match_by_name_and_protocol,
     only_the_first_address_counts,

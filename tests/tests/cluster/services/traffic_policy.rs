@@ -5,7 +5,7 @@ use nodeport_lab::{LabOptions, Mode, Protocol, cases};
 
 use crate::harness::{Case, in_own_lab, over_both, without_api_server};
 
-cases!([tc, xdp, iptables, nftables] by over_both:
+cases!([tc, xdp, #[ignore = "cargo xtask test --long"] iptables, nftables] by over_both:
     the_cluster_policy_hides_the_client_from_remote_backends,
     only_we_show_the_client_to_local_backends_under_the_cluster_policy,
     the_local_policy_keeps_the_client_address_and_never_leaves_the_node,
