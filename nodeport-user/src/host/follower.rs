@@ -2,12 +2,7 @@
 //!
 //! It has a thread to itself, since attaching waits for RCU grace periods and Services must not.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    os::fd::AsFd,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use nodeport_common::{WirePort, interest::Bit};
@@ -18,28 +13,26 @@ use tokio::{
 };
 
 use super::{
+    attacher::Attacher,
     changes::{Changes, News},
     firewall::{self, Rules},
     grants::Grants,
-    hooks::{self, Hooks},
+    hooks::Hooks,
     links::Links,
     neighbours::Neighbours,
     netlink,
     node::Node,
-    options::{Mode, NetworkOptions},
+    options::NetworkOptions,
     plan::{self, Hook, Plan, Point},
     route::{self, NatRule, RouteReport},
     routes::RouteChange,
-    snapshot::{Device, Kind, Snapshot},
+    snapshot::Snapshot,
     sources, traffic_control,
 };
-use crate::dataplane::{host_route::HostMaps, maps::Maps, pins::Pins, programs::Programs, sys};
+use crate::dataplane::{host_route::HostMaps, maps::Maps, pins::Pins, programs::Programs};
 
 /// Nothing announces that a link was attached or detached.
 const AUDIT_PERIOD: Duration = Duration::from_secs(5);
-/// Before Linux 6.6 our clsact qdisc would make the bandwidth plugin fail, so a new pod's device is
-/// left to its network plugins for this long.
-const POD_SET_UP: Duration = Duration::from_secs(3);
 
 /// How the last pass went.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,22 +48,16 @@ pub struct HostReport {
 }
 
 pub struct Follower {
-    pins: Pins,
     maps: Arc<Maps>,
     host_maps: HostMaps,
     grants: Grants,
-    programs: Programs,
     options: NetworkOptions,
     netlink: Handle,
-    hooks: Hooks,
+    attacher: Attacher,
     /// What the maps hold, and what is attached; `None` until the first pass has looked.
     applied: Option<Plan>,
     chosen_for_xdp: BTreeSet<u32>,
-    pinned_programs: BTreeSet<&'static str>,
-    failures: BTreeMap<Hook, String>,
     nat_rules: Option<Vec<NatRule>>,
-    /// When each new pod's device may be hooked.
-    set_up_until: BTreeMap<u32, Instant>,
 }
 
 impl Follower {
@@ -84,19 +71,14 @@ impl Follower {
         let hooks = Hooks::new(pins.clone(), netlink.clone());
         Ok(Self {
             chosen_for_xdp: hooks.with_xdp().filter(|_| options.keeps_xdp()).collect(),
-            hooks,
             host_maps: HostMaps::open(&pins)?,
             grants: Grants::new(&pins, options.forward)?,
-            pins,
+            attacher: Attacher::new(pins, hooks, programs, options.mode),
             maps,
-            programs,
             options,
             netlink,
             applied: None,
-            pinned_programs: BTreeSet::new(),
-            failures: BTreeMap::new(),
             nat_rules: None,
-            set_up_until: BTreeMap::new(),
         })
     }
 
@@ -175,12 +157,7 @@ impl Follower {
             report.send_if_modified(|last| last.replace(outcome.clone()) != Some(outcome));
 
             is_audit = false;
-            let next_pod = self
-                .set_up_until
-                .values()
-                .min()
-                .copied()
-                .filter(|_| !is_behind);
+            let next_pod = self.attacher.next_pod().filter(|_| !is_behind);
             let mut needs_pass = false;
             while !needs_pass {
                 let mut news = News::default();
@@ -254,10 +231,12 @@ impl Follower {
         has_changed: bool,
         is_audit: bool,
     ) -> Result<HostReport> {
-        self.spare_new_pods(snapshot, &mut plan);
+        if let Some(old) = &self.applied {
+            self.attacher.spare_new_pods(snapshot, old, &mut plan);
+        }
         let candidates = route::candidates(snapshot, &plan);
         let traffic_control =
-            traffic_control::obstacles(&self.hooks, &self.netlink, &candidates).await?;
+            traffic_control::obstacles(&self.attacher.hooks, &self.netlink, &candidates).await?;
         let frontends = self.maps.ports_at_addresses()?;
         let mut route = route::choose(
             &mut plan,
@@ -277,7 +256,6 @@ impl Follower {
         self.chosen_for_xdp
             .retain(|&index| snapshot.device(index).is_some());
         let old = self.applied.take();
-        let had_failures = self.failures.clone();
         if old
             .as_ref()
             .is_none_or(|old| old.prefixes != plan.prefixes || old.sources != plan.sources)
@@ -293,25 +271,11 @@ impl Follower {
             self.publish(&plan).await?;
         }
 
-        self.failures.retain(|hook, _| plan.hooks.contains(hook));
-        let is_new = |hook: &Hook| old.as_ref().is_none_or(|old| !old.hooks.contains(hook));
-        let mut has_attached_xdp = false;
-        for &hook in plan.hooks.iter().filter(|hook| is_audit || is_new(hook)) {
-            // Drivers may reset the link for each attempt at XDP, so a refusal is final.
-            let is_refused = hook.point == Point::Xdp && had_failures.contains_key(&hook);
-            if let Some(device) = snapshot.device(hook.device).filter(|_| !is_refused) {
-                has_attached_xdp |= self.attach(hook, device).await? && hook.point == Point::Xdp;
-            }
-        }
-        if old
-            .as_ref()
-            .is_none_or(|old| !old.hooks.is_subset(&plan.hooks))
-        {
-            self.hooks
-                .detach_all_but(&snapshot.devices, |hook| plan.hooks.contains(hook))
-                .await?;
-        }
-        if has_attached_xdp || self.failures != had_failures {
+        let old_hooks = old.as_ref().map(|old| &old.hooks);
+        let attaching = self
+            .attacher
+            .apply(snapshot, &plan.hooks, old_hooks, is_audit);
+        if attaching.await? {
             self.publish(&plan).await?;
         }
         if old.as_ref().is_none_or(|old| {
@@ -327,7 +291,7 @@ impl Follower {
         if has_changed || is_audit {
             let devices: Vec<_> = snapshot.devices.iter().collect();
             self.grants.traffic_control =
-                traffic_control::obstacles(&self.hooks, &self.netlink, &devices).await?;
+                traffic_control::obstacles(&self.attacher.hooks, &self.netlink, &devices).await?;
         }
         let has_xdp = !self.chosen_for_xdp.is_empty();
         if self.grants.update(snapshot, rules, has_xdp, &mut route)? {
@@ -335,15 +299,8 @@ impl Follower {
             self.maps.next_generation(|_| {})?;
         }
 
-        let describe = |(hook, cause): (&Hook, &String)| {
-            Some((
-                snapshot.device(hook.device)?.name.clone(),
-                hook.point,
-                cause.clone(),
-            ))
-        };
         let report = HostReport {
-            missing_hooks: self.failures.iter().filter_map(describe).collect(),
+            missing_hooks: self.attacher.missing(snapshot),
             stack_only: plan.stack_only,
             route,
             spared_from_xdp: plan.spared_from_xdp.clone(),
@@ -351,21 +308,6 @@ impl Follower {
         };
         self.applied = Some(plan);
         Ok(report)
-    }
-
-    fn spare_new_pods(&mut self, snapshot: &Snapshot, plan: &mut Plan) {
-        let (Some(old), false) = (&self.applied, hooks::has_tcx()) else {
-            return;
-        };
-        let now = Instant::now();
-        let new = snapshot.devices.iter().filter(|device| {
-            device.kind == Kind::Pipe && !old.interfaces.contains_key(&device.index)
-        });
-        self.set_up_until
-            .extend(new.map(|device| (device.index, now + POD_SET_UP)));
-        self.set_up_until.retain(|_, until| *until > now);
-        plan.hooks
-            .retain(|hook| !self.set_up_until.contains_key(&hook.device));
     }
 
     fn yield_ports(&mut self, rules: &[NatRule]) -> Result<()> {
@@ -389,7 +331,12 @@ impl Follower {
         let mut interfaces = plan.interfaces.clone();
         for &device in &self.chosen_for_xdp {
             let point = Point::Xdp;
-            let is_attached = self.hooks.inspect(Hook { point, device }).await?.is_some();
+            let is_attached = self
+                .attacher
+                .hooks
+                .inspect(Hook { point, device })
+                .await?
+                .is_some();
             interfaces
                 .entry(device)
                 .and_modify(|interface| interface.runs_our_xdp = is_attached);
@@ -399,53 +346,5 @@ impl Follower {
             network.stack_only = plan.stack_only.is_some();
             network.has_ipsec = plan.has_ipsec;
         })
-    }
-
-    /// Tells whether it attached where nothing of ours was. One device's refusal is recorded, not fatal.
-    async fn attach(&mut self, hook: Hook, device: &Device) -> Result<bool> {
-        let name = hook.point.program(device.framing);
-        let program = match self.programs.load(name) {
-            Ok(program) => program,
-            Err(error) => {
-                self.note_failure(hook, device, &error);
-                return Ok(false);
-            }
-        };
-        if self.pinned_programs.insert(name) {
-            self.pins.pin_program(name, program.as_fd())?;
-        }
-        let present = self.hooks.inspect(hook).await.ok().flatten();
-        if present.as_ref().map(|present| present.program_id)
-            == Some(sys::program_id(program.as_fd())?)
-        {
-            return Ok(false);
-        }
-        match self.hooks.attach(hook, program.as_fd()).await {
-            Ok(()) => {
-                tracing::debug!(device = device.name, hook = hook.point.name(), "attached");
-                self.failures.remove(&hook);
-                return Ok(present.is_none());
-            }
-            // The device has gone since the snapshot, and the next pass will know.
-            Err(_) if nix::net::if_::if_indextoname(hook.device).is_err() => {}
-            Err(error) => self.note_failure(hook, device, &error),
-        }
-        Ok(false)
-    }
-
-    fn note_failure(&mut self, hook: Hook, device: &Device, error: &anyhow::Error) {
-        let cause = match hook.point {
-            Point::Xdp => format!("{error:#}; the next agent tries again"),
-            _ => format!("{error:#}"),
-        };
-        if self.failures.insert(hook, cause.clone()).is_some() {
-            return;
-        }
-        let device = device.name.as_str();
-        if hook.point == Point::Xdp && self.options.mode == Mode::Auto {
-            tracing::info!(device, "forwarding by TC, without XDP: {cause}");
-        } else {
-            tracing::warn!(device, hook = hook.point.name(), "cannot attach: {cause}");
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! The host's network: reading it, deciding what it means for the programs, and hooking its devices.
 
+mod attacher;
 mod changes;
 pub mod clsact;
 pub(crate) mod conntrack;
