@@ -202,6 +202,8 @@ impl Tree {
     }
 
     fn add_wire_tools(&self) -> Result<()> {
+        // Without it nft lists `tcp` as 6, and kube-proxy deletes its own elements as strangers.
+        self.add_file(Path::new("/etc/protocols"), Path::new("etc/protocols"))?;
         self.add_tools(WIRE_PROGRAMS)?;
         self.add_folder(Path::new(XTABLES), XTABLES)?;
         self.add_folder(&tools::cni_plugins()?, "cache/cni")?;
